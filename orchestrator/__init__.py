@@ -1,0 +1,1 @@
+"""All that sees a whole network."""

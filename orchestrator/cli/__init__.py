@@ -1,0 +1,1 @@
+"""The rwpeer command: parses, calls, prints."""

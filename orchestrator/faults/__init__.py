@@ -1,0 +1,1 @@
+"""The fault simulator: seeded schedules of failures, checked against the promises."""

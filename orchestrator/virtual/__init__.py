@@ -1,0 +1,1 @@
+"""The real protocol and store on a virtual clock, network and disk."""

@@ -1,0 +1,1 @@
+"""All that one host needs."""

@@ -1,0 +1,1 @@
+"""One visit: batches, the update, precision and device. Knows no network."""

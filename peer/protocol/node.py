@@ -1,0 +1,394 @@
+"""One peer's part in the walk: events in, effects out.
+
+The one rule: the peer with the newest copy within reach answers for the walk. A hand-off moves
+that duty, since the receiver's copy is newer than the sender's. A peer that comes by it in any
+other way calls the roll first: every peer within reach answers with its own copy's stamp.
+
+    IDLE      has the newest copy, and a quorum     -> CALLING
+    CALLING   all have answered, none is newer      -> SAVING (as final, at the run's end)
+    any       is offered a newer copy               -> SAVING
+    SAVING    stored                                -> HOLDING, or IDLE with the final model
+              the disk refuses                      -> IDLE
+    HOLDING   not visited here yet, or drew itself  -> VISITING
+              drew another                          -> SENDING
+              no quorum, a rival, or all updates done -> IDLE
+    VISITING  done                                  -> SAVING
+              failed                                -> HOLDING
+    SENDING   certainly not delivered               -> HOLDING
+              delivered, or in doubt                -> IDLE
+    any but SAVING learns of a newer copy           -> IDLE
+"""
+
+import random
+from collections import deque
+from enum import Enum, auto
+
+from peer.protocol import events as ev
+from peer.protocol.gossip import Gossip
+from peer.protocol.graph import Graph, draw
+from peer.protocol.membership import Membership
+from peer.protocol.values import (
+    MAX_TROUBLE_CHARS,
+    Claim,
+    Copy,
+    Journey,
+    Receipt,
+    Rules,
+    Stamp,
+    Verdict,
+)
+
+# In failure timeouts: how long links may take to come up after a start, bridges after a cut,
+# and the least and the most that a peer with a failing disk stays away.
+_WARM_UP = 0.5
+_SETTLE = 0.1
+_FIRST_ABSENCE = 3
+_LONGEST_ABSENCE = 360
+
+
+class Phase(Enum):
+    IDLE = auto()
+    CALLING = auto()
+    SAVING = auto()
+    HOLDING = auto()
+    VISITING = auto()
+    SENDING = auto()
+
+
+class Node:
+    def __init__(
+        self,
+        graph: Graph,
+        me: int,
+        rules: Rules,
+        saved: ev.Store,
+        entropy: int,
+        now_s: float,
+    ) -> None:
+        """`saved` is what the disk holds, or the initial model; `entropy` is new at each start."""
+        self.graph, self.me, self.rules = graph, me, rules
+        self.copy = saved.copy
+        self.phase = Phase.IDLE
+        self._local_state = saved.local_state or b""
+        self._random = random.Random(entropy)
+        self.membership = Membership(graph, me, self._random.getrandbits(32) | 1, self.stamp)
+        self._gossip = Gossip(self.membership, rules, now_s)
+        self._effects: list[ev.Effect] = []
+        self._now_s = self._started_s = self._view_changed_s = now_s
+        self._timer_s: float | None = None
+        self._deadlines_s: list[float] = []
+        self._view = self.membership.view
+        self._ticket = 0  # of the visit or hand-off under way
+        self._offers: deque[ev.Offered] = deque()
+        self._saving: tuple[ev.Store, int | None] | None = None  # with the offer that it answers
+        self._roll_call = 0
+        self._called: frozenset[int] = frozenset()
+        self._avoid_until_s: dict[int, float] = {}
+        self._getting_final: set[int] = set()
+        self._troubles: dict[str, str] = {}
+        self._absent_until_s = now_s
+        self._absence_timeouts = _FIRST_ABSENCE
+        self._restarted = self.stamp.moves > 0  # the copy dates from an earlier life
+        self._handed_on = self._saw_rival = self._rerouting = False
+        self._barren = self._leaving = self._gone = False
+
+    @property
+    def stamp(self) -> Stamp:
+        return self.copy.journey.stamp
+
+    @property
+    def has_quorum(self) -> bool:
+        reach = self.membership.view.reach
+        return len(reach) > self.rules.quorum * len(self.graph) and self._present
+
+    @property
+    def _present(self) -> bool:
+        return self._now_s >= self._absent_until_s and not self._gone
+
+    def handle(self, event: ev.Event, now_s: float) -> list[ev.Effect]:
+        """The effects are to be started in order. `now_s` is from a monotonic clock."""
+        if self._gone:
+            return []
+        self._now_s = now_s
+        self._effects = effects = []
+        self._deadlines_s = [self._absent_until_s]
+        self._absorb(event)
+        effects.extend(map(ev.Disconnect, self._gossip.expire(now_s)))
+        self._publish()
+        self._advance()
+        if self._leaving and self.phase is Phase.IDLE:
+            self._gone = True
+            self._gossip.hurry()
+        self._publish()
+        may_bridge = self.rules.bridge and self._present
+        effects += self._gossip.flush(now_s, slow=self._all_have_final(), may_bridge=may_bridge)
+        wake_at_s = min((self._gossip.wake_at_s, *(t for t in self._deadlines_s if t > now_s)))
+        if self._gone:
+            effects.append(ev.Exit())
+        elif self._timer_s is None or wake_at_s < self._timer_s:
+            self._timer_s = wake_at_s
+            effects.append(ev.SetTimer(wake_at_s))
+        return effects
+
+    def _absorb(self, event: ev.Event) -> None:
+        match event:
+            case ev.Heard():
+                if self._gossip.receive(event.sender, event.heartbeat, self._now_s):
+                    self._effects.append(ev.Disconnect(event.sender))
+                if event.heartbeat.wants_final:
+                    self._send_final(event.sender)
+            case ev.Tick():
+                self._timer_s = None
+            case ev.Offered():
+                self._offers.append(event)
+            case ev.Stored():
+                self._on_stored()
+            case ev.StoreFailed(reason):
+                self._on_store_failed(reason)
+            case ev.Visited() if self._awaits(Phase.VISITING, event.ticket):
+                self.phase = Phase.HOLDING
+                self._barren = False
+                self._troubles.pop("visit", None)
+                steps = self.rules.steps_after(self.stamp.updates)
+                journey = self.copy.journey.after_visit(self.me, steps)
+                self._save(ev.Store(Copy(journey, event.weights), event.local_state))
+            case ev.VisitFailed() if self._awaits(Phase.VISITING, event.ticket):
+                self._skip_visit(event.reason)
+            case ev.Sent():
+                self._on_sent(event)
+            case ev.Noticed(topic, text):
+                self._troubles[topic] = text
+            case ev.Leave():
+                self._leaving = True
+                if self.phase is Phase.VISITING:
+                    self._enter(Phase.HOLDING)
+
+    def _advance(self) -> None:
+        while self._offers and self.phase is not Phase.SAVING:
+            self._consider(self._offers.popleft())
+        if self.phase is Phase.SAVING:
+            return
+        if self._outdone() or self.stamp.final:
+            self._handed_on |= self.phase is Phase.SENDING
+            self._enter(Phase.IDLE)
+            return
+        if self.phase is Phase.HOLDING:
+            self._move_on()
+        if self.phase in (Phase.IDLE, Phase.CALLING):
+            self._call_roll()
+
+    def _outdone(self) -> bool:
+        return self.membership.lead.peer != self.me
+
+    def _enter(self, phase: Phase) -> None:
+        if self.phase is Phase.VISITING:
+            self._effects.append(ev.CancelVisit())
+        self.phase = phase
+
+    def _awaits(self, phase: Phase, ticket: int) -> bool:
+        return self.phase is phase and ticket == self._ticket
+
+    def _keep(self, journey: Journey, weights: bytes | None = None) -> None:
+        self.copy = Copy(journey, self.copy.weights if weights is None else weights)
+        self.membership.merge_claim(Claim(self.me, self.membership.own.life, journey.stamp))
+
+    def _publish(self) -> None:
+        """Renews this peer's report if it no longer holds."""
+        membership, own = self.membership, self.membership.own
+        # A peer that cannot take the model says that it hears nobody, and the walk goes around.
+        hears = self._gossip.hears if self._present else frozenset()
+        trouble = "; ".join(filter(None, self._troubles.values()))[:MAX_TROUBLE_CHARS]
+        news = (hears, membership.roll_call, self._barren, trouble)
+        if news != (own.hears, own.roll_call, own.barren, own.trouble) or (
+            self.stamp.final and own.stamp != self.stamp
+        ):
+            membership.publish(
+                own._replace(
+                    hears=hears, roll_call=membership.roll_call, barren=self._barren, trouble=trouble
+                )
+            )
+            self._gossip.spread(self.me)
+        if membership.view is not self._view:
+            if membership.view.reach != self._view.reach:
+                self._view_changed_s = self._now_s
+            self._view = membership.view
+
+    # Receiving and storing
+
+    def _consider(self, offer: ev.Offered) -> None:
+        stamp = offer.copy.journey.stamp
+        if stamp == self.stamp:
+            self._reply(offer.ticket, Verdict.STORED)
+        elif self._outdated(stamp):
+            self._reply(offer.ticket, Verdict.OUTDATED)
+        elif self._leaving:
+            self._reply(offer.ticket, Verdict.REFUSED, "it is shutting down")
+        else:
+            self._saw_rival = self.stamp.rivals(stamp)
+            self._rerouting = False
+            self._save(ev.Store(offer.copy), offer.ticket)
+
+    def _outdated(self, offered: Stamp) -> bool:
+        return offered < self.membership.lead.stamp
+
+    def _reply(self, ticket: int, verdict: Verdict, reason: str = "") -> None:
+        self._effects.append(ev.Reply(ticket, Receipt(verdict, self.membership.lead, reason)))
+
+    def _save(self, store: ev.Store, offer_ticket: int | None = None) -> None:
+        self._enter(Phase.SAVING)
+        self._saving = (store, offer_ticket)
+        self._effects.append(store)
+
+    def _on_stored(self) -> None:
+        assert self._saving is not None
+        (store, offer_ticket), self._saving = self._saving, None
+        self._keep(*store.copy)
+        if store.local_state is not None:
+            self._local_state = store.local_state
+        self._handed_on = self._restarted = False
+        self._absence_timeouts = _FIRST_ABSENCE
+        self._troubles.pop("disk", None)
+        self._enter(Phase.HOLDING)
+        if offer_ticket is not None:
+            self._reply(offer_ticket, Verdict.STORED)
+
+    def _on_store_failed(self, reason: str) -> None:
+        assert self._saving is not None
+        (_, offer_ticket), self._saving = self._saving, None
+        self._troubles["disk"] = f"it cannot store the model: {reason}"
+        self._absent_until_s = self._now_s + self._absence_timeouts * self.rules.failure_timeout_s
+        self._absence_timeouts = min(2 * self._absence_timeouts, _LONGEST_ABSENCE)
+        self._deadlines_s.append(self._absent_until_s)
+        self._enter(Phase.IDLE)
+        if offer_ticket is not None:
+            self._reply(offer_ticket, Verdict.REFUSED, self._troubles["disk"])
+
+    # Holding the walk
+
+    def _move_on(self) -> None:
+        journey = self.copy.journey
+        if not self.has_quorum or self.stamp.updates >= self.rules.updates or self._has_rival():
+            self._enter(Phase.IDLE)
+        elif not journey.visited and not self._leaving:
+            self._visit()
+        elif not self.membership.all_barren:
+            self._hand_on()
+        if self._leaving and self.phase is Phase.HOLDING:
+            self._enter(Phase.IDLE)
+
+    def _has_rival(self) -> bool:
+        """Two moving copies each look newer than the news of the other: one has to stop and ask."""
+        stamps, mine = self.membership.stamps, self.stamp
+        return self._saw_rival or any(stamps[peer].rivals(mine) for peer in self._view.reach)
+
+    def _visit(self) -> None:
+        restarts, limit = self.copy.journey.restarts, self.rules.max_visit_restarts
+        if limit is not None and restarts > limit:
+            self._skip_visit(f"its process ended {restarts} times in one visit (out of memory?)")
+            self._move_on()
+            return
+        self._ticket += 1
+        self._enter(Phase.VISITING)
+        steps = self.rules.steps_after(self.stamp.updates)
+        self._effects.append(ev.Visit(self._ticket, self.copy, self._local_state, steps))
+
+    def _skip_visit(self, reason: str) -> None:
+        self._barren = True
+        self._troubles["visit"] = reason
+        self._keep(self.copy.journey.after_visit(self.me, 0))
+        self.phase = Phase.HOLDING
+
+    def _hand_on(self) -> None:
+        journey, seed = self.copy.journey, self.rules.seed
+        avoided = {peer: t for peer, t in self._avoid_until_s.items() if t > self._now_s}
+        self._avoid_until_s = avoided
+        row = {peer: p for peer, p in self._view.row.items() if peer not in avoided}
+        if self._leaving or (len(row) == 1 and len(self._view.row) > 1):
+            row.pop(self.me, None)
+        if not row:
+            self._deadlines_s += avoided.values()
+            return
+        receiver = draw(row, seed, journey.turn, len(avoided))
+        if not self._rerouting and (avoided or not self._view.intact):
+            planned = draw(self.graph.rows[self.me], seed, journey.turn)
+            if planned != self.me and planned not in row:
+                self._keep(journey := journey._replace(reroutes=journey.reroutes + 1))
+        if receiver == self.me:
+            self._visit()
+            return
+        outgoing = journey.after_hop(len(self.copy.weights))
+        if self._rerouting:
+            outgoing = outgoing._replace(stamp=outgoing.stamp.forked(self._random.getrandbits(32)))
+        self._ticket += 1
+        self._enter(Phase.SENDING)
+        self._effects.append(ev.Send(self._ticket, receiver, Copy(outgoing, self.copy.weights)))
+
+    def _on_sent(self, sent: ev.Sent) -> None:
+        self._getting_final.discard(sent.receiver)
+        if sent.receipt.lead is not None:
+            self.membership.merge_claim(sent.receipt.lead)
+        if not self._awaits(Phase.SENDING, sent.ticket):
+            return
+        verdict, journey = sent.receipt.verdict, self.copy.journey
+        self._rerouting = verdict in (Verdict.REFUSED, Verdict.UNKNOWN)
+        self._handed_on = not self._rerouting
+        if self._rerouting:
+            self._avoid_until_s[sent.receiver] = self._now_s + self.rules.failure_timeout_s
+        self._keep(
+            journey._replace(
+                bytes_sent=journey.bytes_sent + sent.size_bytes,
+                reroutes=journey.reroutes + self._rerouting,
+            )
+        )
+        self._enter(Phase.HOLDING if verdict is Verdict.REFUSED else Phase.IDLE)
+
+    # Coming by the walk without a hand-off
+
+    def _call_roll(self) -> None:
+        membership, reach = self.membership, self._view.reach
+        if self._leaving or not self.has_quorum or not self._waited_enough():
+            self._enter(Phase.IDLE)
+            return
+        # A newcomer's answer may date from an old call with the same number.
+        if self.phase is Phase.IDLE or not reach <= self._called:
+            self._enter(Phase.CALLING)
+            membership.roll_call += 1
+            self._roll_call, self._called = membership.roll_call, reach
+            self._publish()
+        if all(membership.reports[peer].roll_call >= self._roll_call for peer in reach):
+            self._take_walk()
+
+    def _waited_enough(self) -> bool:
+        if self._view.intact:
+            return True
+        timeout_s = self.rules.failure_timeout_s
+        starting = self.stamp.moves == 0 and len(self._view.reach) < len(self.graph)
+        patience_s = self.rules.start_timeout_s if starting else _WARM_UP * timeout_s
+        ready_s = max(self._started_s + patience_s, self._view_changed_s + _SETTLE * timeout_s)
+        self._deadlines_s.append(ready_s)
+        return self._now_s >= ready_s
+
+    def _take_walk(self) -> None:
+        journey = self.copy.journey
+        walk_was_lost = self._handed_on or max(self.membership.stamps.values()) > self.stamp
+        stamp = self.stamp.moved().forked(self._random.getrandbits(32))
+        journey = journey._replace(
+            stamp=stamp._replace(final=stamp.updates >= self.rules.updates),
+            takeovers=journey.takeovers + walk_was_lost,
+            restarts=journey.restarts + self._restarted,
+        )
+        self._saw_rival = False
+        self._save(ev.Store(Copy(journey, self.copy.weights)))
+
+    # The final model
+
+    def _send_final(self, receiver: int) -> None:
+        lacks_it = self.membership.stamps.get(receiver, Stamp()) < self.stamp
+        if self.stamp.final and lacks_it and receiver not in self._getting_final:
+            self._getting_final.add(receiver)
+            self._ticket += 1
+            self._effects.append(ev.Send(self._ticket, receiver, self.copy))
+
+    def _all_have_final(self) -> bool:
+        stamps, mine = self.membership.stamps, self.stamp
+        return mine.final and all(stamps[peer] == mine for peer in self._view.reach)

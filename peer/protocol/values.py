@@ -1,0 +1,135 @@
+"""The values that peers keep and exchange. Peers are numbered by their place among the members."""
+
+from enum import Enum
+from typing import NamedTuple
+
+PROTOCOL_VERSION = 1
+MAX_TROUBLE_CHARS = 400
+# A transfer in which nothing moves for this many failure timeouts is given up.
+STALL_TIMEOUTS = 3
+
+
+class Rules(NamedTuple):
+    """The settings that the protocol obeys."""
+
+    updates: int
+    local_steps: int
+    seed: int
+    failure_timeout_s: float
+    start_timeout_s: float
+    quorum: float = 0.5
+    bridge: bool = True
+    # A visit that keeps killing a supervised process must not hold the walk for good.
+    max_visit_restarts: int | None = 2
+
+    def steps_after(self, updates: int) -> int:
+        """The length of the next visit: the last one may be short."""
+        return min(self.local_steps, self.updates - updates)
+
+
+class Stamp(NamedTuple):
+    """A copy's place in the total order of copies: the greater stamp wins."""
+
+    updates: int = 0
+    final: bool = False
+    moves: int = 0  # visits, hops and takeovers, so that each of them makes a newer copy
+    fork_updates: int = 0  # where this branch began
+    branch: int = 0  # drawn anew wherever a second copy might live on
+
+    def moved(self, steps: int = 0) -> "Stamp":
+        return self._replace(updates=self.updates + steps, moves=self.moves + 1)
+
+    def forked(self, branch: int) -> "Stamp":
+        return self._replace(fork_updates=self.updates, branch=branch)
+
+    def rivals(self, mine: "Stamp") -> bool:
+        """Whether this copy was trained beside `mine`, rather than before it."""
+        return self.branch != mine.branch and self.updates > mine.fork_updates
+
+
+class Journey(NamedTuple):
+    """The counters that go with the weights."""
+
+    stamp: Stamp
+    visits: tuple[int, ...]  # per peer, those that made an update
+    turn: int = 0  # all visits, failed ones too: with the seed, the source of all randomness
+    hops: int = 0
+    bytes_sent: int = 0
+    reroutes: int = 0
+    takeovers: int = 0
+    # These two describe the copy's stay at one peer, and do not travel.
+    visited: bool = False
+    restarts: int = 0
+
+    @classmethod
+    def start(cls, peers: int) -> "Journey":
+        return cls(Stamp(), (0,) * peers)
+
+    def after_visit(self, peer: int, steps: int) -> "Journey":
+        visits = list(self.visits)
+        visits[peer] += steps > 0
+        return self._replace(
+            stamp=self.stamp.moved(steps), visits=tuple(visits), turn=self.turn + 1, visited=True, restarts=0
+        )
+
+    def after_hop(self, size_bytes: int) -> "Journey":
+        return self._replace(
+            stamp=self.stamp.moved(),
+            hops=self.hops + 1,
+            bytes_sent=self.bytes_sent + size_bytes,
+            visited=False,
+            restarts=0,
+        )
+
+
+class Copy(NamedTuple):
+    """A model. The protocol never looks inside the weights."""
+
+    journey: Journey
+    weights: bytes
+
+
+class Claim(NamedTuple):
+    """`peer`, in this life of its process, has a copy at least as new as `stamp`."""
+
+    peer: int
+    life: int
+    stamp: Stamp
+
+
+class Report(NamedTuple):
+    """What a peer says of itself. Of two reports by one peer, the greater (version, life) wins."""
+
+    peer: int
+    version: int
+    life: int  # drawn at each start
+    hears: frozenset[int]
+    stamp: Stamp
+    roll_call: int  # the latest that it has answered
+    barren: bool  # its last visit made no update
+    trouble: str
+
+
+class Heartbeat(NamedTuple):
+    lead: Claim  # the newest copy that the sender knows within its reach
+    digest: int  # of all the reports that the sender holds
+    reports: tuple[Report, ...]
+    hears_you: bool
+    needs_link: bool  # the sender is no neighbour, and asks for a bridge
+    wants_final: bool
+    slow: bool  # the next one comes in a minute
+
+
+class Verdict(Enum):
+    """How a hand-off ended."""
+
+    STORED = "stored"
+    OUTDATED = "outdated"  # the receiver knows a newer copy
+    REFUSED = "refused"  # the receiver certainly does not have it
+    UNKNOWN = "unknown"  # it may have arrived
+
+
+class Receipt(NamedTuple):
+    verdict: Verdict
+    lead: Claim | None = None
+    reason: str = ""

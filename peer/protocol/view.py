@@ -1,0 +1,71 @@
+"""The network as one peer sees it: which links work, whom it reaches, and where the walk may go."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from peer.protocol.graph import Graph, Row, explore, metropolis_row, uniform_row
+
+_NOBODY: frozenset[int] = frozenset()
+
+
+class View:
+    """Holds until some peer hears a different set of peers."""
+
+    def __init__(self, graph: Graph, me: int, hears: Mapping[int, frozenset[int]]) -> None:
+        self._graph = graph
+        self._me = me
+        # A link counts only if both ends say so: a dead peer's last report vouches for nothing.
+        self.links: dict[int, frozenset[int]] = {}
+
+        def links_of(peer: int) -> frozenset[int]:
+            heard = hears.get(peer, _NOBODY)
+            self.links[peer] = frozenset([p for p in heard if peer in hears.get(p, _NOBODY)])
+            return self.links[peer]
+
+        self.reach = frozenset(explore(me, links_of))
+
+    @cached_property
+    def intact(self) -> bool:
+        """Every member is up and every edge works."""
+        return len(self.reach) == len(self._graph) and all(
+            self._graph.neighbours[peer] <= links for peer, links in self.links.items()
+        )
+
+    @cached_property
+    def _edges(self) -> dict[int, frozenset[int]]:
+        """The working links that are edges of the graph, not bridges."""
+        return {peer: links & self._graph.neighbours[peer] for peer, links in self.links.items()}
+
+    @cached_property
+    def _island(self) -> frozenset[int]:
+        """Whom this peer reaches without a bridge."""
+        return frozenset(explore(self._me, self._edges.__getitem__))
+
+    @cached_property
+    def bridge_candidates(self) -> list[int]:
+        """Those beyond a dead neighbour, nearest first, as far as the first working bridges."""
+        neighbours, linked = self._graph.neighbours, self.links[self._me]
+
+        def onward(peer: int) -> list[int]:
+            return [] if peer in linked else sorted(neighbours[peer] - self._island)
+
+        beyond = explore(self._me, onward)[1:]
+        return [peer for peer in beyond if peer not in neighbours[self._me]]
+
+    @cached_property
+    def row(self) -> Row:
+        """This peer's row of the transition matrix, mended around what is down."""
+        graph, me = self._graph, self._me
+        if self.intact:
+            return graph.rows[me]
+        if graph.directed and len(self.reach) > 1 and self._one_way_edges_suffice():
+            return uniform_row(graph.successors[me] & self.links[me])
+        # Metropolis-Hastings over what works keeps the live peers' shares in proportion.
+        edges = self._edges if self._island == self.reach else self.links
+        return metropolis_row(me, edges, graph.weights)
+
+    def _one_way_edges_suffice(self) -> bool:
+        successors = self._graph.successors
+        forward = explore(self._me, lambda peer: successors[peer] & self.links[peer])
+        back = explore(self._me, lambda peer: [p for p in self.links[peer] if peer in successors[p]])
+        return len(forward) == len(back) == len(self.reach)

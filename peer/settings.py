@@ -1,0 +1,169 @@
+"""The settings of a run: one model for RUN.toml, the flags and peer.toml."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import ErrorDetails
+
+from peer.errors import UserError, suggest
+from peer.protocol.values import Rules
+
+MAX_PEERS = 4096
+BUILT_IN_TASKS = ("digits", "fashion-mnist", "cifar10", "cifar100")
+BUILT_IN_TOPOLOGIES = ("ring", "expander", "exponential", "chord", "complete")
+# The paper's learning rate is too small for a run of seconds.
+_TASK_DEFAULTS = {"digits": {"updates": 600, "learning_rate": 0.01, "batch_size": 32}}
+_PARTITION_RANGES = {"dirichlet": (1e-3, 1e6), "similarity": (0.0, 100.0)}
+
+Positive = Annotated[float, Field(gt=0)]
+Count = Annotated[int, Field(ge=1, le=10**12)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    task: str = Field("digits", description=f"{', '.join(BUILT_IN_TASKS)}, or a task file (.py).")
+    data: str | None = Field(None, description="Where the data is. Built-in tasks download it.")
+    partition: str = Field(
+        "uniform", description="uniform, dirichlet:ALPHA, similarity:PERCENT, or none."
+    )
+
+    topology: str = Field(
+        "ring", description=f"{', '.join(BUILT_IN_TOPOLOGIES)}, or the path of an edge list."
+    )
+    peers: int | None = Field(
+        None, ge=1, le=MAX_PEERS, description="How many: 4, or all in the edge list or hosts file."
+    )
+    transition: Literal["auto", "uniform", "metropolis-hastings"] = Field(
+        "auto", description="The matrix: auto is metropolis-hastings where edges are two-way."
+    )
+    shares: tuple[Positive, ...] | None = Field(
+        None, description="Each peer's weight in the visits, such as 1,1,2,4. Equal if not given."
+    )
+
+    algorithm: Literal["localized-sam"] = Field("localized-sam", description="The optimizer.")
+    updates: Count = Field(4000, description="The run's length (600 for digits).")
+    local_steps: Count = Field(5, description="K: updates per visit.")
+    rho: float = Field(0.05, ge=0, description="The radius of SAM's ascent.")
+    learning_rate: Positive = Field(0.001, description="The step size (0.01 for digits).")
+    damping: Positive = Field(1e-5, description="Added to v under the root: the paper's delta.")
+    second_moment: Literal["sum", "average"] = Field(
+        "sum", description="v as the paper's sum of squared gradients, or as Adam's average."
+    )
+    batch_size: Count = Field(128, description="Samples per update (32 for digits).")
+    seed: int = Field(0, ge=0, lt=2**32, description="Fixes the model, data, graph and walk.")
+    evaluations: int = Field(10, ge=1, description="How often `run` and `simulate` test the model.")
+    codec: Literal["none"] = Field("none", description="none sends the exact weights.")
+
+    precision: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="auto is bfloat16 where the hardware has it."
+    )
+    device: str = Field("auto", description="auto, cpu, cuda, cuda:1, ...")
+    threads: int | None = Field(None, ge=1, le=1024, description="For training: one per core.")
+
+    failure_timeout_s: float = Field(
+        10, ge=0.1, le=86400, description="How long a peer may be silent before it counts as down."
+    )
+    start_timeout_s: float = Field(
+        300, ge=0, description="How long a new run waits for peers that are not up yet."
+    )
+    quorum: float = Field(
+        0.5, ge=0, lt=1, description="The walk pauses unless it reaches more than this share."
+    )
+    bridge: bool = Field(True, description="Step off the graph where dead peers cut it.")
+
+    offline_share: float | None = Field(
+        None, ge=0, lt=1, description="Keep this share of the peers offline, in changing sets."
+    )
+    mean_down_s: Positive | None = Field(None, description="The mean length of an outage (60).")
+    mean_up_s: Positive | None = Field(None, description="The mean time between a peer's outages.")
+    outages: tuple[str, ...] = Field(
+        (), description="Listed outages, such as peer-1@10-40,peer-2@60 (seconds into the walk)."
+    )
+    simulated_update_s: Positive = Field(
+        0.15, description="How long an update takes on the clock of a simulation with outages."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_people_type_it(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for typed_key, value in given.items():
+            key = typed_key.lower().replace("-", "_")
+            if key in values:
+                raise ValueError(f"'{key}' is given twice")
+            field = cls.model_fields.get(key)
+            if isinstance(value, str) and field:
+                if get_origin(field.annotation) is Literal or _is_built_in(key, value):
+                    value = value.strip().lower()
+                elif key in ("shares", "outages"):
+                    value = value.replace(",", " ").split()
+            elif isinstance(value, bool) and field and field.annotation is not bool:
+                raise ValueError(f"'{key}' cannot be true or false")
+            values[key] = value
+        return _TASK_DEFAULTS.get(str(values.get("task", "digits")), {}) | values
+
+    @field_validator("task")
+    @classmethod
+    def _known_task(cls, task: str) -> str:
+        if task not in BUILT_IN_TASKS and not task.endswith(".py"):
+            choices = ", ".join(BUILT_IN_TASKS)
+            raise ValueError(f"use {choices} or a .py file.{suggest(task, BUILT_IN_TASKS)}")
+        return task
+
+    @field_validator("partition")
+    @classmethod
+    def _known_partition(cls, partition: str) -> str:
+        kind, _, argument = partition.lower().replace(" ", "").partition(":")
+        if kind in ("uniform", "none") and not argument:
+            return kind
+        if kind not in _PARTITION_RANGES:
+            hint = suggest(kind, ["uniform", "none", *_PARTITION_RANGES])
+            raise ValueError(f"use uniform, dirichlet:ALPHA, similarity:PERCENT or none.{hint}")
+        low, high = _PARTITION_RANGES[kind]
+        try:
+            number = float(argument.removesuffix("%") if kind == "similarity" else argument)
+        except ValueError:
+            number = math.nan
+        if not low <= number <= high:
+            raise ValueError(f"'{kind}:' has to be followed by a number from {low:g} to {high:g}")
+        return f"{kind}:{number:g}"
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(**self.model_dump(include=set(Rules._fields)))
+
+    def shared(self) -> dict[str, Any]:
+        """What all peers have to agree on. The rest may differ from host to host."""
+        own = {"data", "precision", "device", "threads", "start_timeout_s"}
+        return self.model_dump(mode="json", exclude=own)
+
+
+def _is_built_in(key: str, value: str) -> bool:
+    names = {"task": BUILT_IN_TASKS, "topology": BUILT_IN_TOPOLOGIES}.get(key, ())
+    return key == "device" or value.strip().lower() in names
+
+
+def parse_settings(values: Mapping[str, Any]) -> Settings:
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        raise UserError("\n".join(map(explain, error.errors()))) from None
+
+
+def explain(error: ErrorDetails) -> str:
+    """One of pydantic's findings, as a sentence."""
+    key = next((part for part in reversed(error["loc"]) if isinstance(part, str)), None)
+    message = error["msg"].removeprefix("Value error, ")
+    if key is None:
+        return message
+    if error["type"] == "extra_forbidden":
+        return f"Unknown setting '{key}'.{suggest(key, Settings.model_fields)}"
+    if error["type"] == "missing":
+        return f"'{key}' is missing."
+    if error["type"] == "literal_error" and key in Settings.model_fields:
+        choices = get_args(Settings.model_fields[key].annotation)
+        message += f".{suggest(str(error['input']), choices)}"
+    return f"{key} = {error['input']!r:.200}: {message[0].lower()}{message[1:]}"

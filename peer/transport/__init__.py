@@ -1,0 +1,1 @@
+"""gRPC with mutual TLS: the server, the client and their options."""
