@@ -33,19 +33,21 @@ def build_graph(settings: Settings, names: Sequence[str] | None = None) -> Graph
 
 def _built_in(name: str, size: int, seed: int) -> "nx.Graph[int]":
     doublings = [2**power for power in range(size.bit_length()) if 2**power < size]
+    graph: nx.Graph[int]
     match name:
         case "ring":
-            return nx.cycle_graph(size)
+            graph = nx.cycle_graph(size)
         case "chord":  # ±1, ±3, ±5, ±9 at 20 peers
-            return nx.circulant_graph(size, [1] + [d + 1 for d in doublings[1:] if d < size // 2])
+            graph = nx.circulant_graph(size, [1] + [d + 1 for d in doublings[1:] if d < size // 2])
         case "exponential":
-            graph: nx.DiGraph[int] = nx.empty_graph(size, nx.DiGraph)
+            graph = nx.empty_graph(size, nx.DiGraph)
             graph.add_edges_from((i, (i + d) % size) for i in range(size) for d in doublings)
-            return graph
         case "complete":
             _check_size(size, size * (size - 1) // 2)
-            return nx.complete_graph(size)
-    return _expander(size, seed)
+            graph = nx.complete_graph(size)
+        case _:
+            graph = _expander(size, seed)
+    return graph
 
 
 def _expander(size: int, seed: int) -> "nx.Graph[int]":
@@ -111,7 +113,7 @@ def transition_matrix(graph: Graph) -> NDArray[np.float64]:
 
 
 def stationary_distribution(graph: Graph) -> NDArray[np.float64]:
-    return np.array(graph.weights) / sum(graph.weights)
+    return np.array(graph.weights, np.float64) / float(sum(graph.weights))
 
 
 def second_eigenvalue(graph: Graph) -> float:

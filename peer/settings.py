@@ -15,6 +15,7 @@ BUILT_IN_TASKS = ("digits", "fashion-mnist", "cifar10", "cifar100")
 BUILT_IN_TOPOLOGIES = ("ring", "expander", "exponential", "chord", "complete")
 # The paper's learning rate is too small for a run of seconds.
 _TASK_DEFAULTS = {"digits": {"updates": 600, "learning_rate": 0.01, "batch_size": 32}}
+OUTAGE_SETTINGS = ("offline_share", "mean_down_s", "mean_up_s", "outages")
 _PARTITION_RANGES = {"dirichlet": (1e-3, 1e6), "similarity": (0.0, 100.0)}
 
 Positive = Annotated[float, Field(gt=0)]
@@ -90,10 +91,7 @@ class Settings(BaseModel):
     @classmethod
     def _as_people_type_it(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         values: dict[str, Any] = {}
-        for typed_key, value in given.items():
-            key = typed_key.lower().replace("-", "_")
-            if key in values:
-                raise ValueError(f"'{key}' is given twice")
+        for key, value in given.items():
             field = cls.model_fields.get(key)
             if isinstance(value, str) and field:
                 if get_origin(field.annotation) is Literal or _is_built_in(key, value):

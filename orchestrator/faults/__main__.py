@@ -40,7 +40,9 @@ def main(
     seeds, started_s = range(first_seed, first_seed + schedules), time.monotonic()
     graphs, failures = Counter[str](), 0
     with ProcessPoolExecutor(processes) as pool:
-        for seed, (graph, failure) in zip(seeds, pool.map(_outcome, seeds, chunksize=20), strict=True):
+        for seed, (graph, failure) in zip(
+            seeds, pool.map(_outcome, seeds, chunksize=20), strict=True
+        ):
             graphs[graph] += 1
             if failure:
                 failures += 1

@@ -65,9 +65,7 @@ class Promises(Watcher):
             saved = self.network.hosts[peer].store.load()
             require(not saved.damaged, "1: a power cut never damages the stored state")
             self._held[peer] = saved.copy.journey.stamp if saved.copy else Stamp()
-            require(
-                self._held[peer] >= self._acknowledged[peer], "1: an acknowledged hop is kept"
-            )
+            require(self._held[peer] >= self._acknowledged[peer], "1: an acknowledged hop is kept")
             in_doubt = self._storing_visit.pop(peer, None)
             require(
                 saved.local_state in (self._committed_visit[peer], in_doubt),

@@ -33,7 +33,9 @@ def _random_graph(chance: random.Random, large: bool) -> tuple[str, Graph]:
     if kind != "tree":
         return kind, build_graph(Settings(topology=kind, peers=size, seed=chance.getrandbits(16)))
     edges = [{child, chance.randrange(child)} for child in range(1, size)]
-    successors = [frozenset(p for e in edges if peer in e for p in e - {peer}) for peer in range(size)]
+    successors = [
+        frozenset(p for e in edges if peer in e for p in e - {peer}) for peer in range(size)
+    ]
     return kind, Graph(tuple(f"peer-{i}" for i in range(size)), tuple(successors), (1.0,) * size)
 
 
@@ -117,7 +119,14 @@ class Schedule:
         chance, network, peer = self._chance, self.network, self._victim()
         host = network.hosts[peer]
         fault = chance.choice(
-            ["kill", "crash between effects", "crash in a write", "freeze", "split", "one-way split"]
+            [
+                "kill",
+                "crash between effects",
+                "crash in a write",
+                "freeze",
+                "split",
+                "one-way split",
+            ]
             * 2
             + ["blackout", "wipe", "leave", "full disk", "failing visits", "cut a link"]
         )
@@ -136,7 +145,9 @@ class Schedule:
                 network.wipe(peer)
             case "leave":
                 network.deliver(peer, ev.Leave())
-                network.after(7, lambda: network.crash(peer) if network.hosts[peer] is host else None)
+                network.after(
+                    7, lambda: network.crash(peer) if network.hosts[peer] is host else None
+                )
                 self._absent_until_s = max(self._absent_until_s, network.now_s + 7)
             case "freeze":
                 network.freeze(peer)

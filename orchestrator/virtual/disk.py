@@ -51,7 +51,10 @@ class VirtualDisk:
             self._files = dict(self._synced_names)
         for file in self._files.values():
             if not file.synced:
-                file.content, file.synced = file.content[: chance.randrange(len(file.content))], True
+                file.content, file.synced = (
+                    file.content[: chance.randrange(len(file.content))],
+                    True,
+                )
         self._synced_names = dict(self._files)
         self.operations_until_cut = None
 

@@ -126,7 +126,9 @@ class Gossip:
         if not newest.final or newest == membership.stamps[membership.me]:
             self._final_source = None
             return
-        sources = [p for p in membership.view.links[membership.me] if membership.stamps[p] == newest]
+        sources = [
+            p for p in membership.view.links[membership.me] if membership.stamps[p] == newest
+        ]
         if self._final_source not in sources:
             self._final_source = min(sources, default=None)
             if self._final_source is not None:

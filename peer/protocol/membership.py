@@ -68,7 +68,11 @@ class Membership:
             return
         self.stamps[claim.peer] = claim.stamp
         lead = self._lead
-        if lead and claim.peer in self.view.reach and self._rank(claim.peer) >= self._rank(lead.peer):
+        if (
+            lead
+            and claim.peer in self.view.reach
+            and self._rank(claim.peer) >= self._rank(lead.peer)
+        ):
             self._lead = claim
 
     def _rank(self, peer: int) -> tuple[Stamp, int]:

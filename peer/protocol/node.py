@@ -88,6 +88,7 @@ class Node:
         self._troubles: dict[str, str] = {}
         self._absent_until_s = now_s
         self._absence_timeouts = _FIRST_ABSENCE
+        self._waits_for_all = rules.wait_for_all  # until the first roll call
         self._restarted = self.stamp.moves > 0  # the copy dates from an earlier life
         self._handed_on = self._saw_rival = self._rerouting = False
         self._barren = self._leaving = self._gone = False
@@ -204,7 +205,10 @@ class Node:
         ):
             membership.publish(
                 own._replace(
-                    hears=hears, roll_call=membership.roll_call, barren=self._barren, trouble=trouble
+                    hears=hears,
+                    roll_call=membership.roll_call,
+                    barren=self._barren,
+                    trouble=trouble,
                 )
             )
             self._gossip.spread(self.me)
@@ -212,6 +216,8 @@ class Node:
             if membership.view.reach != self._view.reach:
                 self._view_changed_s = self._now_s
             self._view = membership.view
+        if self._waits_for_all and self.membership.roll_call > 0:
+            self._waits_for_all = False
 
     # Receiving and storing
 
@@ -359,8 +365,8 @@ class Node:
             self._take_walk()
 
     def _waited_enough(self) -> bool:
-        if self._view.intact:
-            return True
+        if self._view.intact or self._waits_for_all:
+            return self._view.intact
         timeout_s = self.rules.failure_timeout_s
         starting = self.stamp.moves == 0 and len(self._view.reach) < len(self.graph)
         patience_s = self.rules.start_timeout_s if starting else _WARM_UP * timeout_s

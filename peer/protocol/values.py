@@ -21,6 +21,8 @@ class Rules(NamedTuple):
     bridge: bool = True
     # A visit that keeps killing a supervised process must not hold the walk for good.
     max_visit_restarts: int | None = 2
+    # Whether a peer that has just started waits for every member, however long that takes.
+    wait_for_all: bool = False
 
     def steps_after(self, updates: int) -> int:
         """The length of the next visit: the last one may be short."""
@@ -69,7 +71,11 @@ class Journey(NamedTuple):
         visits = list(self.visits)
         visits[peer] += steps > 0
         return self._replace(
-            stamp=self.stamp.moved(steps), visits=tuple(visits), turn=self.turn + 1, visited=True, restarts=0
+            stamp=self.stamp.moved(steps),
+            visits=tuple(visits),
+            turn=self.turn + 1,
+            visited=True,
+            restarts=0,
         )
 
     def after_hop(self, size_bytes: int) -> "Journey":

@@ -67,5 +67,7 @@ class View:
     def _one_way_edges_suffice(self) -> bool:
         successors = self._graph.successors
         forward = explore(self._me, lambda peer: successors[peer] & self.links[peer])
-        back = explore(self._me, lambda peer: [p for p in self.links[peer] if peer in successors[p]])
+        back = explore(
+            self._me, lambda peer: [p for p in self.links[peer] if peer in successors[p]]
+        )
         return len(forward) == len(back) == len(self.reach)

@@ -1,0 +1,209 @@
+"""The `rwpeer` command. Each subcommand imports only what it needs: torch takes seconds."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from orchestrator.cli import texts
+from orchestrator.cli.settings_options import load_settings, with_settings
+from peer.errors import RunError, UserError
+from peer.folder import PeerFolder
+
+DEFAULT_BASE_PORT = 7600
+_WATCH_S = 1.0
+
+app = typer.Typer(
+    help="Train one model across hosts by random walk, with no server and no pooled data.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+)
+
+Flags = dict[str, Any]
+RunFile = Annotated[
+    Path | None, typer.Argument(metavar="RUN.toml", help="Settings. A flag overrides the file.")
+]
+OutFolder = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="For the model and results: runs/TASK-ID if not given."),
+]
+PeerDir = Annotated[Path, typer.Argument(metavar="PEER_DIR", help="A folder that `init` wrote.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+@with_settings
+def run(flags: Flags, run_file: RunFile = None, out: OutFolder = None) -> None:
+    """Train with real daemons on this machine. The same command on the same folder resumes."""
+    _train("run", run_file, flags, out)
+
+
+@app.command()
+@with_settings
+def simulate(flags: Flags, run_file: RunFile = None, out: OutFolder = None) -> None:
+    """The same run in one process, without sockets."""
+    _train("simulate", run_file, flags, out)
+
+
+def _train(command: str, run_file: Path | None, flags: Flags, out: Path | None) -> None:
+    from orchestrator.run_folder import MODEL_FILE, Plan, RunFolder
+
+    plan = Plan.make(command, load_settings(run_file, flags))
+    folder = RunFolder(out or plan.default_folder, plan)
+    result = folder.result()
+    if result is not None and (folder.path / MODEL_FILE).exists():
+        _say(f"{folder.path} already holds this run, finished.")
+    else:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        _say(f"Loading {Path(plan.settings.task).name} for {len(plan.graph)} peers: {folder.path}")
+        from orchestrator.cli.progress import progress_display
+        from orchestrator.experiment import Experiment
+
+        if command == "run":
+            from orchestrator.launcher import launch as train
+        else:
+            from orchestrator.simulation import simulate as train
+        try:
+            with progress_display(plan.settings.updates) as display:
+                result = Experiment(folder, display).conduct(train, resume=command == "run")
+        except KeyboardInterrupt:
+            _say(f"Stopped. The same command {'resumes' if command == 'run' else 'starts over'}.")
+            raise typer.Exit(130) from None
+    print(texts.summary(result, folder.path / MODEL_FILE))
+
+
+@app.command()
+@with_settings
+def init(
+    flags: Flags,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    run_file: RunFile = None,
+    hosts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="`name host:port` lines.")
+    ] = None,
+    base_port: Annotated[
+        int, typer.Option(min=1, max=65535, help="The first loopback port, without --hosts.")
+    ] = DEFAULT_BASE_PORT,
+) -> None:
+    """Write one self-contained folder per peer, to copy to its host."""
+    from orchestrator.hosts import read_hosts
+    from orchestrator.provisioning import init_network
+
+    settings = load_settings(run_file, flags, for_hosts=hosts is not None)
+    peers = init_network(folder, settings, read_hosts(hosts) if hosts else None, base_port)
+    for peer, member in zip(peers, peers[0].config.members, strict=True):
+        print(f"{peer.path}  {member.address}")
+    _say(
+        "Start each peer on its host with `rwpeer serve PEER_DIR`. "
+        f"Keep {folder / 'operator'} to yourself: its key admits members."
+    )
+
+
+@app.command()
+def serve(peer_dir: PeerDir) -> None:
+    """Run one peer's daemon. It stays up after the run ends."""
+    from peer import serve
+
+    serve.serve(peer_dir)
+
+
+@app.command()
+def status(
+    peer_dir: PeerDir,
+    as_json: AsJson = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Print each change, to the run's end.")
+    ] = False,
+) -> None:
+    """Ask a peer how the whole network stands."""
+    import asyncio
+
+    from peer.transport.channels import ask_status
+
+    folder, shown = PeerFolder.open(peer_dir), None
+    while True:
+        answer = asyncio.run(ask_status(folder))
+        text = json.dumps(answer) if as_json else texts.status_text(answer) + "\n" * watch
+        if text != shown:
+            print(shown := text, flush=True)
+        if not watch or answer["state"] == "finished":
+            return
+        time.sleep(_WATCH_S)
+
+
+@app.command()
+def export(
+    peer_dir: PeerDir,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The safetensors file to write.")],
+) -> None:
+    """Write the newest model on a peer's disk, whether or not its daemon runs."""
+    folder = PeerFolder.open(peer_dir)
+    saved = folder.store.load()
+    damage = "".join(f" Its state file '{name}' is damaged." for name in saved.damaged)
+    if saved.copy is None:
+        raise UserError(f"{peer_dir} holds no model.{damage or ' The walk has not come by yet.'}")
+    if out.is_dir():
+        raise UserError(f"{out} is a folder. --out takes a file, such as model.safetensors.")
+    from peer.export import export_model
+    from peer.wire.layout import Layout
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    export_model(saved.copy, Layout.from_json(saved.layout), out)
+    stamp, total = saved.copy.journey.stamp, folder.config.settings.updates
+    which = (
+        "the final model" if stamp.final else f"the model after {stamp.updates} of {total} updates"
+    )
+    print(f"Wrote {which} to {out}.{damage}")
+
+
+@app.command()
+@with_settings
+def topology(
+    flags: Flags,
+    run_file: RunFile = None,
+    as_json: AsJson = False,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw it: .png, .svg, .pdf.")
+    ] = None,
+) -> None:
+    """Print the graph, its transition matrix and its λ."""
+    from orchestrator import topology as graphs
+    from orchestrator.plot import plot_graph
+
+    settings = load_settings(run_file, flags)
+    graph = graphs.build_graph(settings)
+    stationary, second = (
+        graphs.stationary_distribution(graph).tolist(),
+        graphs.second_eigenvalue(graph),
+    )
+    if plot:
+        plot_graph(graph, Path(settings.topology).name, second, plot)
+    if as_json:
+        matrix = graphs.transition_matrix(graph).tolist()
+        about = {"peers": graph.names, "matrix": matrix, "stationary": stationary, "lambda": second}
+        print(json.dumps(about))
+    else:
+        print(texts.topology_text(graph, stationary, second))
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # the daemon logs what matters, in its words
+    try:
+        app()
+    except (UserError, RunError) as error:
+        _say(f"Error: {error}")
+        sys.exit(2 if isinstance(error, UserError) else 1)
+    except OSError as error:
+        _say(f"Error: {error.strerror}: {error.filename}" if error.filename else f"Error: {error}")
+        sys.exit(2)

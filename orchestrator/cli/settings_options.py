@@ -1,0 +1,88 @@
+"""Every setting as a flag, and RUN.toml beneath the flags."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+
+from peer.errors import UserError
+from peer.settings import BUILT_IN_TASKS, BUILT_IN_TOPOLOGIES, Settings, parse_settings
+from peer.text_files import read_toml
+
+# Each panel of the help begins at one of these.
+_PANELS = {
+    "task": "Task",
+    "topology": "Graph",
+    "algorithm": "Training",
+    "precision": "Hardware",
+    "failure_timeout_s": "Faults",
+    "offline_share": "Staged outages (run and simulate)",
+}
+_NAMES_OR_PATHS = {"task": BUILT_IN_TASKS, "topology": BUILT_IN_TOPOLOGIES, "data": ()}
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces the command's `flags` parameter by one option for each setting."""
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"]
+    added, panel = [], ""
+    for key, field in Settings.model_fields.items():
+        panel = _PANELS.get(key, panel)
+        literal = get_origin(field.annotation) is Literal
+        option = typer.Option(
+            help=field.description,
+            metavar="|".join(get_args(field.annotation))
+            if literal and key != "transition"
+            else "VALUE",
+            show_default=str(field.default) if field.default not in (None, ()) else False,
+            rich_help_panel=panel,
+        )
+        kind = bool | None if field.annotation is bool else str | None
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        added.append(
+            inspect.Parameter(key, keyword, default=None, annotation=Annotated[kind, option])
+        )
+
+    @functools.wraps(command)
+    def collecting(**arguments: Any) -> None:
+        given = {key: arguments.pop(key) for key in Settings.model_fields}
+        command(
+            flags={key: value for key, value in given.items() if value is not None}, **arguments
+        )
+
+    collecting.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    collecting.__annotations__ = {p.name: p.annotation for p in (*own, *added)}
+    return collecting
+
+
+def load_settings(file: Path | None, flags: dict[str, Any], for_hosts: bool = False) -> Settings:
+    """A path in the file starts at the file, one in a flag at the working directory.
+
+    With `for_hosts`, `data` is each host's own, and stays as typed.
+    """
+    values: dict[str, Any] = {"partition": "none"} if for_hosts else {}
+    values |= _read_run_file(file) if file else {}
+    settings = parse_settings(values | flags)
+    origins = {key: file.parent if file and key not in flags else Path() for key in _NAMES_OR_PATHS}
+    paths = {
+        key: str((origins[key] / Path(value).expanduser()).resolve())
+        for key, names in _NAMES_OR_PATHS.items()
+        if (value := getattr(settings, key)) not in (None, *names)
+        and not (for_hosts and key == "data")
+    }
+    return settings.model_copy(update=paths)
+
+
+def _read_run_file(file: Path) -> dict[str, Any]:
+    """Keys may be spelt as the flags are, and in any letter case."""
+    values: dict[str, Any] = {}
+    for typed_key, value in read_toml(file).items():
+        key = typed_key.lower().replace("-", "_")
+        if isinstance(value, dict):
+            raise UserError(f"{file}: settings stand at the top, not under [{typed_key}].")
+        if key in values:
+            raise UserError(f"{file}: '{key}' is given twice.")
+        values[key] = value
+    return values

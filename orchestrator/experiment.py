@@ -1,0 +1,128 @@
+"""What `run` and `simulate` share: loading the task, keeping the metrics, writing the result."""
+
+import json
+import platform
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from orchestrator import run_folder as files
+from orchestrator.journal import Display, Journal, Record, Tally, evaluation_fields
+from orchestrator.run_folder import RunFolder
+from peer.disk import write_durably
+from peer.errors import RunError, UserError
+from peer.export import export_model
+from peer.learning.hardware import share_one_heap
+from peer.learning.learner import Learner, VisitError
+from peer.protocol.values import Copy
+from peer.tasks.task import Task
+
+
+class Outcome(NamedTuple):
+    final: Copy
+    troubles: dict[str, str]
+    simulated_seconds: float | None = None
+
+
+class Experiment:
+    """Creating one loads the task, and writes nothing."""
+
+    def __init__(self, folder: RunFolder, display: Display) -> None:
+        share_one_heap()
+        self.folder, self.plan, self._display = folder, folder.plan, display
+        settings = self.plan.settings
+        self.learner = Learner(Task(settings.task, settings.data), settings, len(self.plan.graph))
+        if not self.learner.samples:
+            raise UserError("The training data is empty.")
+        self.learner.load_test_data()
+        self.tally = Tally()
+
+    def conduct(self, train: Callable[["Experiment"], Outcome], resume: bool) -> dict[str, Any]:
+        """Returns the result, as written."""
+        path = self.folder.path
+        with self.folder.claimed():
+            if not resume:
+                (path / files.JOURNAL_FILE).unlink(missing_ok=True)
+            self.journal = Journal(path / files.JOURNAL_FILE)
+            earlier = self.journal.read_new()
+            for record in earlier:
+                self.tally.add(record)
+            self.tally.statuses.clear()
+            self.journal.continue_from(self.tally.seconds)
+            self._write_metrics(earlier)
+            try:
+                outcome = train(self)
+            except (RunError, UserError):
+                self.catch_up()
+                if not self.tally.visit:
+                    self.folder.release()
+                raise
+            return self._finish(outcome)
+
+    def catch_up(self) -> None:
+        """Takes in what the journal has gained, and shows it."""
+        records = self.journal.read_new()
+        for record in records:
+            self.tally.add(record)
+        if lines := _metric_lines(records):
+            with (self.folder.path / files.METRICS_FILE).open("ab") as metrics:
+                metrics.write(lines)
+        self._display(self.tally)
+
+    def _write_metrics(self, records: list[Record]) -> None:
+        write_durably(self.folder.path / files.METRICS_FILE, _metric_lines(records))
+
+    def _finish(self, outcome: Outcome) -> dict[str, Any]:
+        path, (journey, weights) = self.folder.path, outcome.final
+        seconds, updates = self.journal.seconds, journey.stamp.updates
+        export_model(outcome.final, self.learner.layout, path / files.MODEL_FILE)
+        try:
+            figures = evaluation_fields(self.learner.evaluate(weights))
+        except VisitError as error:
+            raise RunError(f"The model is in {path / files.MODEL_FILE}, but {error}") from None
+        counts = {"updates": updates, "hops": journey.hops, "bytes_sent": journey.bytes_sent}
+        if figures:
+            self.journal.write("evaluation", **counts, **figures)
+        self.catch_up()
+        self._write_metrics(Journal(path / files.JOURNAL_FILE).read_new())
+        visits = dict(zip(self.plan.graph.names, journey.visits, strict=True))
+        hardware = self.learner.hardware
+        result = {
+            "format": files.RUN_FORMAT,
+            "command": self.plan.command,
+            "algorithm": self.plan.settings.algorithm,
+            **counts,
+            "seconds": seconds,
+            "simulated_seconds": outcome.simulated_seconds,
+            **{"test_accuracy": None, "test_loss": None} | figures,
+            "final_bytes_sent": self.tally.final_bytes_sent,
+            "relative_communication": journey.hops / updates,
+            "visits": visits,
+            "unseen": [name for name, count in visits.items() if not count],
+            "reroutes": journey.reroutes,
+            "takeovers": journey.takeovers,
+            "lost_updates": max(0, self.tally.updates_computed - updates),
+            "troubles": outcome.troubles,
+            "model_sha256": self.learner.layout.sha256(weights),
+            "settings": self.plan.settings.model_dump(mode="json"),
+            **self.plan.sources,
+            "hardware": {
+                "machine": platform.machine(),
+                "device": str(hardware.device),
+                "precision": self.tally.precision,
+                "threads": hardware.threads,
+            },
+            "versions": files.versions(),
+        }
+        self.folder.write(files.RESULT_FILE, result)
+        (path / files.JOURNAL_FILE).unlink()
+        return result
+
+
+def _metric_lines(records: list[Record]) -> bytes:
+    """A visit or an evaluation that was done again, after an interruption, stands once."""
+    latest = {
+        (record["kind"], record["updates"], record.get("peer"), record.get("turn")): record
+        for record in records
+        if record["kind"] in ("visit", "evaluation")
+    }
+    return "".join(json.dumps(record) + "\n" for record in latest.values()).encode()

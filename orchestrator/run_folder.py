@@ -1,0 +1,141 @@
+"""The output folder of `run` and `simulate`. docs/files.md lists what it holds."""
+
+import hashlib
+import json
+import platform
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from orchestrator.outages import Outages
+from orchestrator.provisioning import new_run_id
+from orchestrator.topology import build_graph
+from peer.disk import write_durably
+from peer.errors import UserError
+from peer.protocol.graph import Graph
+from peer.serve import LOCK_FILE, lock_folder
+from peer.settings import BUILT_IN_TASKS, BUILT_IN_TOPOLOGIES, Settings
+
+RUN_FORMAT = 1
+RUN_FILE, RESULT_FILE, METRICS_FILE = "run.json", "result.json", "metrics.jsonl"
+MODEL_FILE, JOURNAL_FILE, PEERS_FOLDER = "model.safetensors", "journal.jsonl", "peers"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run that has passed every check that needs no data."""
+
+    command: str
+    settings: Settings
+    graph: Graph
+    outages: Outages
+
+    @classmethod
+    def make(cls, command: str, settings: Settings) -> "Plan":
+        graph = build_graph(settings)
+        if settings.task not in BUILT_IN_TASKS and not Path(settings.task).is_file():
+            raise UserError(f"The task file {settings.task} does not exist.")
+        settings = settings.model_copy(update={"peers": len(graph)})
+        return cls(command, settings, graph, Outages(settings, graph.names))
+
+    @cached_property
+    def sources(self) -> dict[str, Any]:
+        """What the settings only point to."""
+        sources: dict[str, Any] = {}
+        if self.settings.task not in BUILT_IN_TASKS:
+            sources["task_sha256"] = hashlib.sha256(
+                Path(self.settings.task).read_bytes()
+            ).hexdigest()
+        if self.settings.topology not in BUILT_IN_TOPOLOGIES:
+            names, successors = self.graph.names, self.graph.successors
+            sources["edges"] = [
+                [names[a], names[b]]
+                for a, out in enumerate(successors)
+                for b in sorted(out)
+                if a < b
+            ]
+        return sources
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """Two plans with the same identity are the same run."""
+        settings = self.settings.shared() | {"data": self.settings.data}
+        return {"command": self.command} | settings | self.sources
+
+    @property
+    def default_folder(self) -> Path:
+        digest = hashlib.sha256(json.dumps(self.identity).encode()).hexdigest()
+        return Path("runs") / f"{Path(self.settings.task).stem}-{digest[:6]}"
+
+
+class RunFolder:
+    def __init__(self, path: Path, plan: Plan) -> None:
+        """Checks that the folder is free for this plan, and writes nothing."""
+        self.path, self.plan = path, plan
+        self.run = self._stored_run() or new_run_id()
+
+    def result(self) -> dict[str, Any] | None:
+        return _read(self.path / RESULT_FILE) if (self.path / RESULT_FILE).exists() else None
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with lock_folder(self.path):
+            self.run = self._stored_run() or self.run
+            about = {"format": RUN_FORMAT, "run": self.run, "identity": self.plan.identity}
+            self.write(RUN_FILE, about)
+            yield
+
+    def write(self, name: str, content: dict[str, Any]) -> None:
+        write_durably(self.path / name, json.dumps(content, indent=2).encode() + b"\n")
+
+    def release(self) -> None:
+        """Frees the folder of a run that never made an update, for the mended run to use."""
+        shutil.rmtree(self.path / PEERS_FOLDER, ignore_errors=True)
+        for name in (JOURNAL_FILE, METRICS_FILE, RUN_FILE):
+            (self.path / name).unlink(missing_ok=True)
+
+    def _stored_run(self) -> str | None:
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.path} is a file. --out takes a folder.")
+        if not (self.path / RUN_FILE).exists():
+            if any(
+                not path.name.startswith((LOCK_FILE, f".{RUN_FILE}"))
+                for path in self.path.glob("*")
+            ):
+                raise UserError(f"{self.path} holds other files. Give a new or empty --out folder.")
+            return None
+        stored = _read(self.path / RUN_FILE)
+        there, here = stored["identity"], self.plan.identity
+        differences = [
+            f"{key} is {there.get(key)!s:.60} there and {here.get(key)!s:.60} here"
+            for key in here | there
+            if there.get(key) != here.get(key)
+        ]
+        if differences:
+            raise UserError(
+                f"{self.path} holds a different run: {'; '.join(differences)}. "
+                "Give another --out folder."
+            )
+        return str(stored["run"])
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+        found = content["format"]
+    except (ValueError, TypeError, KeyError):
+        raise UserError(f"{path} is damaged or not rwpeer's. Give another --out folder.") from None
+    if found != RUN_FORMAT:
+        raise UserError(f"{path} is in format {found}, and this rwpeer reads format {RUN_FORMAT}.")
+    return content
+
+
+def versions() -> dict[str, str]:
+    packages = ("rwpeer", "torch", "numpy", "networkx", "grpcio")
+    return {"python": platform.python_version()} | {name: version(name) for name in packages}

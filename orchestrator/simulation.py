@@ -1,0 +1,118 @@
+"""`rwpeer simulate`: the same walk in one process, without sockets."""
+
+from functools import partial
+
+from orchestrator.experiment import Experiment, Outcome
+from orchestrator.journal import recorded_visit
+from orchestrator.virtual.network import VirtualNetwork
+from peer.errors import RunError
+from peer.learning.learner import Trained, VisitError
+from peer.protocol import events as ev
+from peer.protocol.graph import draw
+from peer.protocol.node import Node
+from peer.protocol.status import state_of, status_of
+from peer.protocol.values import Copy, Journey
+
+_PATIENCE_TIMEOUTS = 100
+
+
+def simulate(experiment: Experiment) -> Outcome:
+    return _with_outages(experiment) if experiment.plan.outages else _undisturbed(experiment)
+
+
+def _visit(experiment: Experiment, peer: int, visit: ev.Visit) -> Trained:
+    name = experiment.plan.graph.names[peer]
+    trained = recorded_visit(
+        experiment.learner, experiment.journal, peer, name, visit, lambda: None
+    )
+    experiment.catch_up()
+    return trained
+
+
+def _undisturbed(experiment: Experiment) -> Outcome:
+    """Without faults the protocol comes down to this loop, whatever the number of peers."""
+    graph, rules = experiment.plan.graph, experiment.plan.settings.rules
+    journey, weights = Journey.start(len(graph)), experiment.learner.initial
+    local_states: dict[int, bytes] = {}
+    troubles: dict[str, str] = {}
+    peer = 0
+    while True:
+        steps = rules.steps_after(journey.stamp.updates)
+        visit = ev.Visit(0, Copy(journey, weights), local_states.get(peer, b""), steps)
+        try:
+            weights, local_states[peer], _ = _visit(experiment, peer, visit)
+            troubles.pop(graph.names[peer], None)
+        except VisitError as error:
+            steps, troubles[graph.names[peer]] = 0, str(error)
+            if len(troubles) == len(graph):
+                raise RunError(f"The visit fails on every peer: {error}") from None
+        journey = journey.after_visit(peer, steps)
+        if journey.stamp.updates == rules.updates:
+            experiment.journal.write("final_sent", size_bytes=(len(graph) - 1) * len(weights))
+            return Outcome(Copy(journey, weights), troubles)
+        holder, peer = peer, draw(graph.rows[peer], rules.seed, journey.turn)
+        if peer != holder:
+            journey = journey.after_hop(len(weights))
+
+
+def _with_outages(experiment: Experiment) -> Outcome:
+    """The real protocol, on a virtual clock."""
+    settings, graph, outages = (
+        experiment.plan.settings,
+        experiment.plan.graph,
+        experiment.plan.outages,
+    )
+
+    def train(peer: int, visit: ev.Visit) -> ev.Visited | ev.VisitFailed:
+        try:
+            trained = _visit(experiment, peer, visit)
+        except VisitError as error:
+            return ev.VisitFailed(visit.ticket, str(error))
+        return ev.Visited(visit.ticket, trained.weights, trained.local_state)
+
+    rules = settings.rules._replace(max_visit_restarts=None)
+    network = VirtualNetwork(
+        graph, rules, experiment.learner.initial, train, settings.simulated_update_s, settings.seed
+    )
+
+    def nodes() -> list[Node]:
+        return [host.node for host in network.hosts if host.node]
+
+    def newest() -> Node:
+        return max(nodes(), key=lambda node: node.stamp, default=first)
+
+    for peer in range(len(graph)):
+        network.start(peer)
+    first = nodes()[0]
+    network.run(
+        settings.start_timeout_s + settings.failure_timeout_s, lambda: first.stamp.moves > 0
+    )
+
+    began_s = progress_s = network.now_s
+    visit_s = settings.local_steps * settings.simulated_update_s
+    patience_s = outages.longest_wait_s + _PATIENCE_TIMEOUTS * (
+        settings.failure_timeout_s + visit_s
+    )
+    changes, computed = outages.changes(), 0
+    change = next(changes, None)
+    while not newest().stamp.final:
+        step_end_s = network.now_s + 1
+        while change and began_s + change.at_s <= step_end_s:
+            befall = network.start if change.up else network.crash
+            network.at(began_s + change.at_s, partial(befall, change.peer))
+            change = next(changes, None)
+        network.run(step_end_s)
+        if experiment.tally.visit.get("updates", 0) != computed:
+            computed, progress_s = experiment.tally.visit["updates"], network.now_s
+        if state_of(newest()) == "failed" or network.now_s > progress_s + patience_s:
+            raise RunError(f"The run cannot go on: {status_of(newest())['reason']}")
+    simulated_s = network.now_s - began_s
+
+    for peer in set(range(len(graph))) - outages.for_good:
+        network.start(peer)
+    network.run(
+        network.now_s + _PATIENCE_TIMEOUTS * settings.failure_timeout_s,
+        lambda: len({n.stamp for n in nodes()}) == 1,
+    )
+    experiment.journal.write("final_sent", size_bytes=network.final_bytes_sent)
+    return Outcome(newest().copy, status_of(newest())["troubles"], round(simulated_s, 3))

@@ -1,0 +1,221 @@
+"""Carries out the protocol's effects with a real clock, disk, network and trainer."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import secrets
+from collections.abc import Callable, Coroutine
+from functools import partial
+
+from peer.errors import UserError
+from peer.folder import STATE_FOLDER, PeerFolder
+from peer.learning.learner import Learner, VisitError
+from peer.protocol import events as ev
+from peer.protocol.node import Node
+from peer.protocol.status import Status, state_of, status_of
+from peer.protocol.values import Copy, Heartbeat, Journey, Receipt, Rules, Verdict
+from peer.transport.client import Caller, Link
+from peer.transport.messages import Decoder, printable
+from peer.transport.server import Servicer, start_server
+from peer.transport.terms import Terms
+from peer.visits import VisitRunner
+from peer.wire.layout import Layout
+
+Observer = Callable[[Node, list[ev.Effect]], None]
+_LEAVE_S = 6.0
+_GOODBYE_S = 1.0
+_log = logging.getLogger(__name__)
+
+
+class Daemon:
+    def __init__(
+        self,
+        folder: PeerFolder,
+        learner: Learner,
+        visits: VisitRunner | None = None,
+        rules: Rules | None = None,
+        observe: Observer = lambda node, effects: None,
+    ) -> None:
+        """`observe` sees each step before its effects are carried out."""
+        self._folder, self._learner, self._observe = folder, learner, observe
+        self._visits = visits or VisitRunner(partial(learner.visit, folder.me))
+        self._rules = rules or folder.config.settings.rules
+        self._names, self._store = folder.graph.names, folder.store
+        self._terms = Terms(folder, learner.layout)
+        decoder = Decoder(len(self._names), self._rules.updates)
+        self._caller = Caller(folder.keys(), self._terms, decoder, self._rules.failure_timeout_s)
+        self._links: dict[int, Link] = {}
+        self._tickets = itertools.count()
+        self._offers: dict[int, asyncio.Future[Receipt]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._visit: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._final_sha256: tuple[Journey, str] | None = None
+        self._logged_state = ""
+
+    async def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._ended: asyncio.Future[None] = self._loop.create_future()
+        saved, damage = self._restore()
+        graph, me = self._folder.graph, self._folder.me
+        self._node = Node(graph, me, self._rules, saved, secrets.randbits(64), self._loop.time())
+        servicer = Servicer(self._folder, self._terms, self._learner.check, self)
+        self._server = await start_server(self._folder, servicer)
+        _log.info("listening on %s at %d updates", self._folder.config.listen, self._node.stamp[0])
+        self._dispatch(ev.Noticed("damage", damage))
+
+    def leave(self) -> None:
+        """Hands on what this peer holds, if that can be done in time, and ends."""
+        self._loop.call_later(_LEAVE_S, self._end)
+        self._dispatch(ev.Leave())
+
+    async def wait_until_ended(self) -> None:
+        try:
+            await self._ended
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_GOODBYE_S):
+                    await asyncio.gather(*(link.say_goodbye() for link in self._links.values()))
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            for link in self._links.values():
+                link.disconnect()
+            await self._server.stop(None)
+
+    def _restore(self) -> tuple[ev.Store, str]:
+        saved, layout = self._store.load(), self._learner.layout
+        if saved.copy is not None and saved.layout != layout.json:
+            raise UserError(
+                f"The task's model has {layout}, but the model in "
+                f"{self._folder.path / STATE_FOLDER} has {Layout.from_json(saved.layout)}."
+            )
+        for name in saved.damaged:
+            self._store.set_aside(name)
+        damage = "; ".join(
+            f"{STATE_FOLDER}/{n} was damaged, and is set aside" for n in saved.damaged
+        )
+        if damage:
+            _log.warning("%s", damage)
+        initial = Copy(Journey.start(len(self._names)), self._learner.initial)
+        return ev.Store(saved.copy or initial, saved.local_state), damage
+
+    # What the server reports
+
+    def heard(self, sender: int, heartbeat: Heartbeat) -> None:
+        self._dispatch(ev.Heard(sender, heartbeat))
+
+    def offered(self, copy: Copy) -> asyncio.Future[Receipt]:
+        ticket = next(self._tickets)
+        answer = self._offers[ticket] = self._loop.create_future()
+        self._dispatch(ev.Offered(ticket, copy))
+        return answer
+
+    def status(self) -> Status:
+        if state_of(self._node) != "finished":
+            return status_of(self._node)
+        journey, weights = self._node.copy
+        if self._final_sha256 is None or self._final_sha256[0] != journey:
+            self._final_sha256 = (journey, self._learner.layout.sha256(weights))
+        return status_of(self._node, self._final_sha256[1])
+
+    # Events and effects
+
+    def _dispatch(self, event: ev.Event) -> None:
+        if self._ended.done():
+            return
+        try:
+            effects = self._node.handle(event, self._loop.time())
+            self._observe(self._node, effects)
+            for effect in effects:
+                self._carry_out(effect)
+            if (state := state_of(self._node)) != self._logged_state:
+                self._logged_state, status = state, self.status()
+                _log.info("%s at %d updates. %s", state, status["updates"], status["reason"] or "")
+        except Exception as error:
+            self._end(error)
+
+    def _end(self, error: BaseException | None = None) -> None:
+        """A daemon that has met a bug ends: one that only seemed alive would hold up the walk."""
+        if self._ended.done():
+            return
+        if error is None:
+            self._ended.set_result(None)
+        else:
+            self._ended.set_exception(error)
+
+    def _carry_out(self, effect: ev.Effect) -> None:
+        match effect:
+            case ev.Beat(receiver, heartbeat):
+                self._link(receiver).beat(heartbeat)
+            case ev.SetTimer(at_s):
+                if self._timer is not None:
+                    self._timer.cancel()
+                self._timer = self._loop.call_at(at_s, self._dispatch, ev.Tick())
+            case ev.Store():
+                self._spawn(self._commit(effect))
+            case ev.Reply(ticket, receipt):
+                self._offers.pop(ticket).set_result(receipt)
+            case ev.Visit():
+                self._visit = self._spawn(self._train(effect))
+            case ev.CancelVisit() if self._visit is not None:
+                self._visit.cancel()
+            case ev.Send():
+                self._spawn(self._send(effect))
+            case ev.Disconnect(peer):
+                _log.info("no link with %s", self._names[peer])
+                self._link(peer).disconnect()
+            case ev.Exit():
+                self._end()
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        def forget(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and task.exception() is not None:
+                self._end(task.exception())
+
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(forget)
+        return task
+
+    def _link(self, peer: int) -> Link:
+        if peer not in self._links:
+            member = self._folder.config.members[peer]
+            self._links[peer] = Link(self._caller, member, partial(self._notice, member.name))
+        return self._links[peer]
+
+    def _notice(self, name: str, text: str) -> None:
+        if text and text not in self._node.membership.own.trouble:
+            _log.warning("%s", text)
+        self._dispatch(ev.Noticed(f"link to {name}", text))
+
+    async def _commit(self, store: ev.Store) -> None:
+        try:
+            await asyncio.to_thread(self._store.commit, store, self._learner.layout.json)
+        except OSError as error:
+            _log.error("cannot store the model: %s", error)
+            self._dispatch(ev.StoreFailed(error.strerror or str(error)))
+        else:
+            self._dispatch(ev.Stored())
+
+    async def _train(self, visit: ev.Visit) -> None:
+        try:
+            trained = await self._visits.run(visit)
+        except VisitError as error:
+            _log.warning("no update in this visit: %s", error, exc_info=error.__cause__)
+            self._dispatch(ev.VisitFailed(visit.ticket, printable(str(error))))
+        else:
+            updates = visit.copy.journey.stamp.updates + visit.steps
+            _log.info(
+                "trained to %d of %d updates, loss %.4f", updates, self._rules.updates, trained.loss
+            )
+            self._dispatch(ev.Visited(visit.ticket, trained.weights, trained.local_state))
+
+    async def _send(self, send: ev.Send) -> None:
+        receipt, size_bytes = await self._link(send.receiver).hand_off(send.copy)
+        if receipt.verdict in (Verdict.REFUSED, Verdict.UNKNOWN):
+            _log.warning(
+                "the hand-off to %s failed: %s", self._names[send.receiver], receipt.reason
+            )
+        self._dispatch(ev.Sent(send.ticket, send.receiver, receipt, size_bytes))

@@ -1,0 +1,170 @@
+"""A visit and an evaluation, from bytes to bytes. The daemon and `simulate` share them."""
+
+import itertools
+import random
+from collections.abc import Callable, Sized
+from functools import cache, partial
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from peer.errors import UserError
+from peer.learning import localized_sam
+from peer.learning.batches import Samples, labels_of
+from peer.learning.hardware import choose_hardware
+from peer.learning.partition import partition
+from peer.learning.sam import gradients, sam_gradients
+from peer.protocol.events import Visit
+from peer.settings import Settings
+from peer.tasks.task import Batch, Task
+from peer.wire.layout import BadPayloadError, PayloadCheck
+from peer.wire.tensors import layout_of, pack, unpack
+
+Progress = Callable[[], None]
+
+
+class Trained(NamedTuple):
+    weights: bytes
+    local_state: bytes
+    loss: float  # the mean over the visit
+
+
+class VisitError(Exception):
+    """The visit made no update. The message says why."""
+
+
+class Learner:
+    """Building one touches no GPU, so a process may fork after it."""
+
+    def __init__(self, task: Task, settings: Settings, peers: int) -> None:
+        self.task, self.settings = task, settings
+        self.hardware = choose_hardware(settings)
+        self.precision: torch.dtype | None = None  # known after the first visit
+        # OpenMP's threads do not survive a fork, and their number could change the initial bits.
+        torch.set_num_threads(1)
+        _seed_everything(settings.seed)
+        self._model = task.model()
+        self.layout = layout_of(self._model.state_dict())
+        self.initial = pack(self._model.state_dict(), self.layout)
+        self.check = PayloadCheck(self.layout, self.initial)
+
+        train = task.dataset("train_data")
+        assert train is not None
+        self.samples = len(cast(Sized, train))
+        labels = partial(labels_of, train)
+        shards = partition(settings.partition, self.samples, labels, peers, settings.seed)
+        self._shard = cache(lambda peer: Samples(train, shards[peer], self.hardware.device))
+        self._test: Callable[[], Samples] | None = None
+
+    def load_test_data(self) -> None:
+        if (test := self.task.dataset("test_data")) is not None:
+            everything = np.arange(len(cast(Sized, test)))
+            if not len(everything):
+                raise UserError("The test data is empty.")
+            self._test = cache(lambda: Samples(test, everything, self.hardware.device))
+
+    def visit(self, peer: int, visit: Visit, progress: Progress = lambda: None) -> Trained:
+        """Depends on its arguments and the seed alone. Calls `progress` after each update."""
+        try:
+            trained = self._train(self._shard(peer), visit, progress)
+            self.check(trained.weights)
+        except VisitError:
+            raise
+        except BadPayloadError as error:
+            raise VisitError(f"{error}; is the learning rate too high?") from None
+        except (Exception, SystemExit) as error:
+            raise VisitError(self.task.describe(error)) from error
+        return trained
+
+    def evaluate(self, weights: bytes, progress: Progress = lambda: None) -> dict[str, float]:
+        """The test loss and metrics, in float32; nothing if the task has no test data."""
+        if self._test is None:
+            return {}
+        samples, totals = self._test(), dict[str, float]()
+        self._load(weights, training=False)
+        size = self.settings.batch_size
+        try:
+            with torch.no_grad():
+                for positions in np.split(np.arange(len(samples)), range(size, len(samples), size)):
+                    batch = self.task.prepare(samples.batch(positions), training=False)
+                    for name, mean in self.task.measure(self._model, batch).items():
+                        totals[name] = totals.get(name, 0) + mean * len(positions)
+                    progress()
+        except Exception as error:
+            raise VisitError(f"testing the model failed: {self.task.describe(error)}") from error
+        return {name: total / len(samples) for name, total in totals.items()}
+
+    def _load(self, weights: bytes, training: bool) -> None:
+        self.hardware.activate()
+        self._model.to(self.hardware.device).train(training)
+        self._model.load_state_dict(unpack(weights, self.layout, self.hardware.device))
+
+    def _train(self, samples: Samples, visit: Visit, progress: Progress) -> Trained:
+        if not len(samples):
+            raise VisitError("it has no data, and only relays the model")
+        settings, size = self.settings, min(self.settings.batch_size, len(samples))
+        if self.precision is None:
+            self._load(visit.copy.weights, training=True)
+            self._choose_fast_path(self.task.prepare(samples.batch(np.arange(size)), True))
+        self._load(visit.copy.weights, training=True)
+        weights = self._trainable()
+        state = localized_sam.initial_state(weights)
+        state_layout = layout_of(state)
+        if visit.local_state:
+            for name, saved in unpack(visit.local_state, state_layout, weights[0].device).items():
+                state[name].copy_(saved)
+
+        generator = np.random.default_rng([settings.seed, visit.copy.journey.turn])
+        _seed_everything(int(generator.integers(2**32)))
+        total_loss = torch.zeros((), device=weights[0].device)
+        for _ in range(visit.steps):
+            positions = generator.choice(len(samples), size, replace=False)
+            loss_now = partial(self._loss, self.task.prepare(samples.batch(positions), True))
+            loss, g = sam_gradients(self._model, weights, loss_now, settings.rho)
+            localized_sam.update(weights, g, state, settings)
+            total_loss += loss.reshape(())
+            progress()
+        trained = pack(self._model.state_dict(), self.layout)
+        return Trained(trained, pack(state, state_layout), total_loss.item() / visit.steps)
+
+    def _trainable(self) -> list[Tensor]:
+        return [weight for weight in self._model.parameters() if weight.requires_grad]
+
+    def _loss(self, batch: Batch) -> Tensor:
+        halved = self.precision == torch.bfloat16
+        with torch.autocast(self.hardware.device.type, torch.bfloat16, enabled=halved):
+            return self.task.loss(self._model, batch)
+
+    def _choose_fast_path(self, batch: Batch) -> None:
+        """Takes the fastest precision and layout that the model's code can bear.
+
+        `x.view(len(x), -1)` after a convolution, for one, refuses channels-last.
+        """
+        layouts = (torch.channels_last, torch.contiguous_format)
+        for precision, memory_format in itertools.product(self.hardware.precisions, layouts):
+            self.precision = precision
+            for weight in self._model.parameters():
+                if weight.dim() == 4:
+                    weight.data = torch.empty_like(weight, memory_format=memory_format).copy_(
+                        weight
+                    )
+            try:
+                gradients(self._loss(batch), self._trainable())
+            except torch.OutOfMemoryError as error:
+                failure: Exception = error
+                break
+            except Exception as error:
+                failure = error
+            else:
+                return
+        self.precision = None
+        raise failure
+
+
+def _seed_everything(seed: int) -> None:
+    """A task's own code may draw from any of the three."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)

@@ -1,0 +1,119 @@
+"""The protocol's values as protobuf messages, and back with every field checked."""
+
+from peer.protocol.values import (
+    MAX_TROUBLE_CHARS,
+    Claim,
+    Heartbeat,
+    Journey,
+    Receipt,
+    Report,
+    Stamp,
+    Verdict,
+)
+from peer.transport.generated import rwpeer_pb2 as pb
+
+# Far below where a counter could overflow its field.
+_MAX_COUNT = 2**62
+_VERDICTS = {
+    Verdict.STORED: pb.Receipt.STORED,
+    Verdict.OUTDATED: pb.Receipt.OUTDATED,
+    Verdict.REFUSED: pb.Receipt.REFUSED,
+}
+
+
+class MalformedError(Exception):
+    pass
+
+
+def _stamp(stamp: Stamp) -> pb.Stamp:
+    return pb.Stamp(**stamp._asdict())
+
+
+def _claim(claim: Claim) -> pb.Claim:
+    return pb.Claim(peer=claim.peer, life=claim.life, stamp=_stamp(claim.stamp))
+
+
+def encode_journey(journey: Journey) -> pb.Journey:
+    fields = {name: getattr(journey, name) for name in pb.Journey.DESCRIPTOR.fields_by_name}
+    return pb.Journey(**fields | {"stamp": _stamp(journey.stamp)})
+
+
+def encode_heartbeat(heartbeat: Heartbeat) -> pb.Heartbeat:
+    reports = [pb.Report(**r._asdict() | {"stamp": _stamp(r.stamp)}) for r in heartbeat.reports]
+    return pb.Heartbeat(
+        **heartbeat._asdict() | {"lead": _claim(heartbeat.lead), "reports": reports}
+    )
+
+
+def encode_receipt(receipt: Receipt) -> pb.Receipt:
+    lead = _claim(receipt.lead) if receipt.lead else None
+    return pb.Receipt(verdict=_VERDICTS[receipt.verdict], lead=lead, reason=receipt.reason)
+
+
+def printable(text: str) -> str:
+    """Text from elsewhere, fit for a log or a terminal."""
+    return "".join(char if char.isprintable() else " " for char in text[:MAX_TROUBLE_CHARS])
+
+
+class Decoder:
+    def __init__(self, peers: int, updates: int) -> None:
+        self._peers, self._updates = peers, updates
+
+    def journey(self, message: pb.Journey) -> Journey:
+        _expect(len(message.visits) == self._peers, "a visit count for each member")
+        counts = (
+            message.turn,
+            message.hops,
+            message.bytes_sent,
+            message.reroutes,
+            message.takeovers,
+        )
+        _expect(max(*counts, *message.visits) < _MAX_COUNT, "counters in range")
+        return Journey(self._stamp(message.stamp), tuple(message.visits), *counts)
+
+    def heartbeat(self, message: pb.Heartbeat) -> Heartbeat:
+        _expect(len(message.reports) <= self._peers, "at most one report for each member")
+        return Heartbeat(
+            lead=self._claim(message.lead),
+            digest=message.digest,
+            reports=tuple(map(self._report, message.reports)),
+            hears_you=message.hears_you,
+            needs_link=message.needs_link,
+            wants_final=message.wants_final,
+            slow=message.slow,
+        )
+
+    def receipt(self, message: pb.Receipt) -> Receipt:
+        verdict = next((v for v, code in _VERDICTS.items() if code == message.verdict), None)
+        lead = self._claim(message.lead) if message.HasField("lead") else None
+        return Receipt(verdict or Verdict.UNKNOWN, lead, printable(message.reason))
+
+    def _report(self, message: pb.Report) -> Report:
+        _expect(max([message.peer, *message.hears]) < self._peers, "members' numbers")
+        _expect(max(message.version, message.roll_call) < _MAX_COUNT, "counters in range")
+        return Report(
+            peer=message.peer,
+            version=message.version,
+            life=message.life,
+            hears=frozenset(message.hears) - {message.peer},
+            stamp=self._stamp(message.stamp),
+            roll_call=message.roll_call,
+            barren=message.barren,
+            trouble=printable(message.trouble),
+        )
+
+    def _claim(self, message: pb.Claim) -> Claim:
+        _expect(message.peer < self._peers, "a member's number")
+        return Claim(message.peer, message.life, self._stamp(message.stamp))
+
+    def _stamp(self, message: pb.Stamp) -> Stamp:
+        stamp = Stamp(*(getattr(message, name) for name in Stamp._fields))
+        _expect(stamp.fork_updates <= stamp.updates <= self._updates, "updates within the run")
+        _expect(stamp.updates == self._updates or not stamp.final, "a final model to be trained")
+        _expect(stamp.moves < _MAX_COUNT, "counters in range")
+        return stamp
+
+
+def _expect(condition: bool, what: str) -> None:
+    if not condition:
+        raise MalformedError(f"expected {what}")

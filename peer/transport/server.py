@@ -1,0 +1,164 @@
+"""The calls that a peer answers, for members only and within limits."""
+
+import asyncio
+import hashlib
+import json
+import time
+from collections.abc import AsyncIterator
+from typing import Any, Protocol, TypeVar
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+
+from peer.errors import UserError
+from peer.folder import PeerFolder
+from peer.protocol.gossip import BEATS_PER_TIMEOUT, SLOW_SILENCE_S
+from peer.protocol.status import Status
+from peer.protocol.values import STALL_TIMEOUTS, Copy, Heartbeat, Receipt, Verdict
+from peer.transport import options
+from peer.transport.generated import rwpeer_pb2 as pb
+from peer.transport.generated import rwpeer_pb2_grpc as rpc
+from peer.transport.identity import certified_name
+from peer.transport.messages import Decoder, MalformedError, encode_receipt
+from peer.transport.terms import Terms
+from peer.wire.layout import BadPayloadError, PayloadCheck
+
+ADMITTED = "admitted"
+Context = grpc.aio.ServicerContext[Any, Any]
+Message = TypeVar("Message")
+
+
+class Listener(Protocol):
+    def heard(self, sender: int, heartbeat: Heartbeat) -> None: ...
+    def offered(self, copy: Copy) -> asyncio.Future[Receipt]: ...
+    def status(self) -> Status: ...
+
+
+class Servicer(rpc.PeerServicer):
+    def __init__(
+        self, folder: PeerFolder, terms: Terms, check: PayloadCheck, listener: Listener
+    ) -> None:
+        names, settings = folder.graph.names, folder.config.settings
+        self._members = {certified_name(name).encode(): peer for peer, name in enumerate(names)}
+        self._me, self._terms, self._check, self._listener = folder.me, terms, check, listener
+        self._decoder = Decoder(len(names), settings.updates)
+        self.stall_s = STALL_TIMEOUTS * settings.failure_timeout_s
+        self._progress_s = settings.failure_timeout_s / BEATS_PER_TIMEOUT
+        self._sending: set[int] = set()
+        self._gossiping: dict[int, Context] = {}
+
+    async def Status(self, request: pb.Empty, context: Context) -> pb.StatusReply:
+        await self._caller(context)
+        return pb.StatusReply(json=json.dumps(self._listener.status()))
+
+    async def Gossip(self, request_iterator: AsyncIterator[pb.Pulse], context: Context) -> pb.Empty:
+        sender = await self._caller(context)
+        try:
+            opening = await _next(request_iterator, self.stall_s)
+            await self._agree(sender, opening.hello, context)
+            await context.send_initial_metadata([(ADMITTED, "yes")])
+            self._gossiping[sender] = context
+            while True:
+                pulse = await _next(request_iterator, self.stall_s + SLOW_SILENCE_S)
+                if self._gossiping[sender] is not context:
+                    break  # a newer call has replaced this one
+                self._listener.heard(sender, self._decoder.heartbeat(pulse.heartbeat))
+                await asyncio.sleep(options.MIN_HEARTBEAT_GAP_S)
+        except (EOFError, TimeoutError):
+            pass
+        except MalformedError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        return pb.Empty()
+
+    async def ReceiveModel(  # type: ignore[override]  # gRPC also takes `context.write`
+        self, request_iterator: AsyncIterator[pb.Parcel], context: Context
+    ) -> None:
+        sender = await self._caller(context)
+        if sender in self._sending or len(self._sending) >= options.MAX_TRANSFERS:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too many transfers at once")
+        self._sending.add(sender)
+        try:
+            copy = await self._take(sender, request_iterator, context)
+            # The daemon owns the commit, so a sender that hangs up cannot cut it short.
+            receipt = await self._reassuring(self._listener.offered(copy), context)
+        except (MalformedError, BadPayloadError) as error:
+            receipt = Receipt(Verdict.REFUSED, None, f"the payload is bad: {error}")
+        except (EOFError, TimeoutError):
+            receipt = Receipt(Verdict.REFUSED, None, "the transfer stalled or ended early")
+        finally:
+            self._sending.discard(sender)
+        await context.write(encode_receipt(receipt))
+
+    async def _take(self, sender: int, parcels: AsyncIterator[pb.Parcel], context: Context) -> Copy:
+        header = (await _next(parcels, self.stall_s)).header
+        if not 0 < header.ByteSize() <= options.MAX_HEADER_BYTES:
+            raise MalformedError(f"expected a header of up to {options.MAX_HEADER_BYTES} bytes")
+        await self._agree(sender, header.hello, context)
+        journey, size_bytes = self._decoder.journey(header.journey), self._check.layout.size_bytes
+        if header.size_bytes != size_bytes:
+            raise MalformedError(f"{header.size_bytes} bytes for a model of {size_bytes}")
+        await context.write(pb.Receipt())
+        chunks, digest, missing_bytes, told_s = [], hashlib.sha256(), size_bytes, time.monotonic()
+        while missing_bytes:
+            chunk = (await _next(parcels, self.stall_s)).chunk
+            if not min(options.CHUNK_BYTES, missing_bytes) <= len(chunk) <= missing_bytes:
+                raise MalformedError(f"a chunk of {len(chunk)} bytes, with {missing_bytes} to come")
+            chunks.append(chunk)
+            digest.update(chunk)
+            missing_bytes -= len(chunk)
+            if time.monotonic() - told_s > self._progress_s:
+                await context.write(pb.Receipt())
+                told_s = time.monotonic()
+        if digest.digest() != header.payload_sha256:
+            raise MalformedError("it does not match its digest")
+        joining = asyncio.ensure_future(asyncio.to_thread(self._checked, chunks))
+        return Copy(journey, await self._reassuring(joining, context))
+
+    def _checked(self, chunks: list[bytes]) -> bytes:
+        payload = b"".join(chunks)
+        self._check(payload)
+        return payload
+
+    async def _reassuring(self, work: asyncio.Future[Message], context: Context) -> Message:
+        """A slow disk is no stall."""
+        while not (await asyncio.wait([work], timeout=self._progress_s))[0]:
+            await context.write(pb.Receipt())
+        return work.result()
+
+    async def _caller(self, context: Context) -> int:
+        identity = next(iter(context.peer_identities() or []), b"")
+        if identity not in self._members:
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, "the caller is not a member")
+        return self._members[identity]
+
+    async def _agree(self, sender: int, hello: pb.Hello, context: Context) -> None:
+        if sender == self._me:
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, "two peers have the same key")
+        if hello != self._terms.hello:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, self._terms.json)
+
+
+async def _next(messages: AsyncIterator[Message], timeout_s: float) -> Message:
+    async with asyncio.timeout(timeout_s):
+        if (message := await anext(messages, None)) is None:
+            raise EOFError
+        return message
+
+
+async def start_server(folder: PeerFolder, servicer: Servicer) -> grpc.aio.Server:
+    server = grpc.aio.server(
+        options=options.server_options(servicer.stall_s),
+        maximum_concurrent_rpcs=options.max_calls(len(folder.graph)),
+    )
+    rpc.add_PeerServicer_to_server(servicer, server)
+    health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+    keys = folder.keys()
+    credentials = grpc.ssl_server_credentials(
+        [(keys.private_key, keys.certificate)], keys.authority, require_client_auth=True
+    )
+    try:
+        server.add_secure_port(folder.config.listen, credentials)
+    except RuntimeError:
+        raise UserError(f"Cannot listen on {folder.config.listen}: the port is taken.") from None
+    await server.start()
+    return server
