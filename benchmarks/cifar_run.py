@@ -34,7 +34,7 @@ def main(data: Path, updates: int = 4000) -> None:
     plain_s = plain_update_s()
     with tempfile.TemporaryDirectory() as out:
         settings = "--task cifar10 --topology ring --peers 20 --algorithm localized-sam"
-        command = [RWPEER, "run", *settings.split(), "--updates", str(updates), "--data", data]
+        command = [str(RWPEER), "run", *settings.split(), f"--updates={updates}", f"--data={data}"]
         metrics, started_s, peak_bytes = Path(out, "metrics.jsonl"), time.monotonic(), 0
         run = psutil.Popen([*command, "--out", out])
         while run.poll() is None and not (metrics.exists() and metrics.stat().st_size):

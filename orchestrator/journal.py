@@ -72,7 +72,7 @@ def recorded_visit(
     where = {"updates": after, "hops": journey.hops, "bytes_sent": journey.bytes_sent}
     marks = [updates * settings.evaluations // settings.updates for updates in (before, after)]
     due = marks[0] < marks[1] and after < settings.updates
-    figures = learner.evaluate(trained.weights, progress) if due else {}
+    figures = learner.evaluate(trained.weights, progress, exact=False) if due else {}
     loss = finite_or_none({"train_loss": trained.loss})
     journal.write("visit", peer=name, turn=journey.turn, **where, **loss)
     if figures:

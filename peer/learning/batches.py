@@ -39,8 +39,8 @@ def labels_of(dataset: Any) -> Indices:
     """Each sample's class, without loading the inputs where the data set allows it."""
     try:
         if type(dataset) is Subset:
-            return labels_of(dataset.dataset)[np.asarray(dataset.indices)]
-        if type(dataset) is TensorDataset:
+            labels = labels_of(dataset.dataset)[np.asarray(dataset.indices)]
+        elif type(dataset) is TensorDataset:
             labels = dataset.tensors[1].numpy()
         elif hasattr(dataset, "targets"):
             labels = np.asarray(dataset.targets)

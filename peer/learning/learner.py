@@ -78,15 +78,17 @@ class Learner:
             raise VisitError(self.task.describe(error)) from error
         return trained
 
-    def evaluate(self, weights: bytes, progress: Progress = lambda: None) -> dict[str, float]:
-        """The test loss and metrics, in float32; nothing if the task has no test data."""
+    def evaluate(
+        self, weights: bytes, progress: Progress = lambda: None, exact: bool = True
+    ) -> dict[str, float]:
+        """The test loss and metrics, if the task has test data. `exact` is in float32."""
         if self._test is None:
             return {}
         samples, totals = self._test(), dict[str, float]()
         self._load(weights, training=False)
         size = self.settings.batch_size
         try:
-            with torch.no_grad():
+            with torch.no_grad(), self._autocast(not exact):
                 for positions in np.split(np.arange(len(samples)), range(size, len(samples), size)):
                     batch = self.task.prepare(samples.batch(positions), training=False)
                     for name, mean in self.task.measure(self._model, batch).items():
@@ -132,9 +134,12 @@ class Learner:
     def _trainable(self) -> list[Tensor]:
         return [weight for weight in self._model.parameters() if weight.requires_grad]
 
+    def _autocast(self, allowed: bool = True) -> torch.autocast:
+        enabled = allowed and self.precision == torch.bfloat16
+        return torch.autocast(self.hardware.device.type, torch.bfloat16, enabled=enabled)
+
     def _loss(self, batch: Batch) -> Tensor:
-        halved = self.precision == torch.bfloat16
-        with torch.autocast(self.hardware.device.type, torch.bfloat16, enabled=halved):
+        with self._autocast():
             return self.task.loss(self._model, batch)
 
     def _choose_fast_path(self, batch: Batch) -> None:

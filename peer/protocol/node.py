@@ -111,7 +111,8 @@ class Node:
         if self._gone:
             return []
         self._now_s = now_s
-        self._effects = effects = []
+        self._effects = []
+        effects = self._effects
         self._deadlines_s = [self._absent_until_s]
         self._absorb(event)
         effects.extend(map(ev.Disconnect, self._gossip.expire(now_s)))

@@ -35,14 +35,20 @@ def _claim(claim: Claim) -> pb.Claim:
 
 def encode_journey(journey: Journey) -> pb.Journey:
     fields = {name: getattr(journey, name) for name in pb.Journey.DESCRIPTOR.fields_by_name}
-    return pb.Journey(**fields | {"stamp": _stamp(journey.stamp)})
+    fields.update(stamp=_stamp(journey.stamp))
+    return pb.Journey(**fields)
+
+
+def _report(report: Report) -> pb.Report:
+    fields = report._asdict()
+    fields.update(stamp=_stamp(report.stamp))
+    return pb.Report(**fields)
 
 
 def encode_heartbeat(heartbeat: Heartbeat) -> pb.Heartbeat:
-    reports = [pb.Report(**r._asdict() | {"stamp": _stamp(r.stamp)}) for r in heartbeat.reports]
-    return pb.Heartbeat(
-        **heartbeat._asdict() | {"lead": _claim(heartbeat.lead), "reports": reports}
-    )
+    fields = heartbeat._asdict()
+    fields.update(lead=_claim(heartbeat.lead), reports=map(_report, heartbeat.reports))
+    return pb.Heartbeat(**fields)
 
 
 def encode_receipt(receipt: Receipt) -> pb.Receipt:
