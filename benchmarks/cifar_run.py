@@ -17,10 +17,11 @@ _PLAIN_RUNS_EACH_SIDE = 3
 _MEMORY_EVERY_S = 30
 
 
-def plain_update_s() -> list[float]:
+def plain_update_s() -> list[list[float]]:
     """Each in a process of its own: the allocator's luck moves the time by a fifth."""
     command = [sys.executable, "-m", "benchmarks.plain_pytorch"]
-    return [float(subprocess.check_output(command)) for _ in range(_PLAIN_RUNS_EACH_SIDE)]
+    outputs = [subprocess.check_output(command) for _ in range(_PLAIN_RUNS_EACH_SIDE)]
+    return [[float(word) for word in output.split()] for output in outputs]
 
 
 def memory_bytes(root: psutil.Process) -> int:
@@ -54,8 +55,12 @@ def main(data: Path, updates: int = 4000) -> None:
     print(f"whole command       {wall_s:.0f} s")
     print(f"peak memory         {peak_bytes / 2**30:.2f} GiB")
     print(f"per update          {1000 * update_s:.0f} ms, with hops and evaluations")
-    print(f"plain PyTorch       {', '.join(f'{1000 * s:.0f}' for s in sorted(plain_s))} ms")
-    print(f"ratio to its median {statistics.median(plain_s) / update_s:.2f}")
+    for label, times_s in zip(
+        ("plain PyTorch", "the same, no data"), zip(*plain_s, strict=True), strict=True
+    ):
+        each = ", ".join(f"{1000 * time_s:.0f}" for time_s in sorted(times_s))
+        ratio = statistics.median(times_s) / update_s
+        print(f"{label:19} {each} ms: the median is {ratio:.2f} times ours")
     print(result["hardware"], result["versions"])
 
 

@@ -29,13 +29,13 @@ _EXIT_S = 3
 
 def launch(experiment: Experiment) -> Outcome:
     with ExitStack() as cleanup:
-        ports = [cleanup.enter_context(_reserve_port()) for _ in experiment.plan.graph.names]
+        ports = [cleanup.enter_context(reserve_port()) for _ in experiment.plan.graph.names]
         launcher = _Launcher(experiment, _provision(experiment, ports))
         cleanup.callback(launcher.stop)
         return launcher.run()
 
 
-def _reserve_port() -> socket.socket:
+def reserve_port() -> socket.socket:
     """Bound but not listening: the daemon can share it, and no outgoing connection takes it."""
     reservation = socket.socket()
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -64,12 +64,18 @@ class _Launcher:
         self._processes: dict[int, BaseProcess] = {}
         self._lifeline, self._lifeline_end = multiprocessing.Pipe(duplex=False)
         self._troubles: dict[str, str] = {}
+        # The walk waits for every peer, and an interrupted visit is done again however often,
+        # so that the run ends where `simulate` does.
+        self._rules = experiment.plan.settings.rules._replace(
+            max_visit_restarts=None, wait_for_all=True
+        )
 
     def run(self) -> Outcome:
         gc.freeze()  # or each child's collector would write to, and so copy, the shared pages
         for peer in range(len(self._folders)):
             self._start(peer)
         self._wait_for_walk()
+        self._rules = self._rules._replace(wait_for_all=False, start_timeout_s=0)
         self._follow_walk()
         for peer in set(range(len(self._folders))) - self._outages.for_good - self._died:
             self._start(peer)
@@ -155,7 +161,9 @@ class _Launcher:
     def _become(self, peer: int) -> None:
         self._lifeline_end.close()
         experiment = self._experiment
-        run_local_peer(self._folders[peer], experiment.learner, experiment.journal, self._lifeline)
+        run_local_peer(
+            self._folders[peer], self._rules, experiment.learner, experiment.journal, self._lifeline
+        )
 
     def _kill(self, peer: int) -> None:
         if process := self._processes.pop(peer, None):

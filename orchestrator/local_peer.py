@@ -16,6 +16,7 @@ from peer.learning.learner import Learner
 from peer.protocol import events as ev
 from peer.protocol.node import Node
 from peer.protocol.status import state_of, status_of
+from peer.protocol.values import Rules
 from peer.serve import lock_folder, log_as
 from peer.visits import VisitRunner
 
@@ -23,7 +24,7 @@ LOG_FILE = "daemon.log"
 
 
 def run_local_peer(
-    folder: PeerFolder, learner: Learner, journal: Journal, lifeline: Connection
+    folder: PeerFolder, rules: Rules, learner: Learner, journal: Journal, lifeline: Connection
 ) -> NoReturn:
     """Ends the moment that the launcher closes `lifeline` or dies.
 
@@ -38,7 +39,9 @@ def run_local_peer(
     log_as(folder.config.name)
     try:
         with lock_folder(folder.path):
-            asyncio.new_event_loop().run_until_complete(_serve(folder, learner, journal, lifeline))
+            asyncio.new_event_loop().run_until_complete(
+                _serve(folder, rules, learner, journal, lifeline)
+            )
     except UserError as error:
         journal.write("status", peer=folder.config.name, state="refused", reason=str(error))
     except BaseException:
@@ -47,7 +50,7 @@ def run_local_peer(
 
 
 async def _serve(
-    folder: PeerFolder, learner: Learner, journal: Journal, lifeline: Connection
+    folder: PeerFolder, rules: Rules, learner: Learner, journal: Journal, lifeline: Connection
 ) -> None:
     told: object = None
 
@@ -65,9 +68,6 @@ async def _serve(
             journal.write("status", final=final, **dict(status_of(node), state=state))
 
     asyncio.get_running_loop().add_reader(lifeline.fileno(), os._exit, 0)
-    # The run waits for every peer, and does an interrupted visit again however often, so that
-    # it ends where `simulate` does.
-    rules = folder.config.settings.rules._replace(max_visit_restarts=None, wait_for_all=True)
     visits = VisitRunner(partial(recorded_visit, learner, journal, folder.me, folder.config.name))
     daemon = Daemon(folder, learner, visits, rules, observe)
     await daemon.start()

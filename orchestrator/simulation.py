@@ -114,5 +114,6 @@ def _with_outages(experiment: Experiment) -> Outcome:
         network.now_s + _PATIENCE_TIMEOUTS * settings.failure_timeout_s,
         lambda: len({n.stamp for n in nodes()}) == 1,
     )
+    experiment.tally.updates_computed += network.updates_cut_short
     experiment.journal.write("final_sent", size_bytes=network.final_bytes_sent)
     return Outcome(newest().copy, status_of(newest())["troubles"], round(simulated_s, 3))

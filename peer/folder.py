@@ -1,5 +1,6 @@
 """A peer's folder: all that one host needs to take part. docs/files.md gives the format."""
 
+import ssl
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -101,8 +102,13 @@ class PeerFolder:
         return StateStore(FolderDisk(self.path / STATE_FOLDER), self.config.run)
 
     def keys(self) -> Keys:
+        files = [self.path / name for name in (AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE)]
         try:
-            files = (AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE)
-            return Keys(*((self.path / name).read_bytes() for name in files))
+            keys = Keys(*(file.read_bytes() for file in files))
+            # gRPC would report bad keys as a connection that fails.
+            ssl.create_default_context(cafile=files[0]).load_cert_chain(files[1], files[2])
+        except ssl.SSLError:
+            raise UserError(f"The keys in {self.path} are damaged or do not match.") from None
         except OSError as error:
             raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        return keys

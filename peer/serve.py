@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import socket
-import ssl
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 from filelock import FileLock, Timeout
 
 from peer.errors import UserError
-from peer.folder import AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE, PeerFolder
+from peer.folder import PeerFolder
 
 if TYPE_CHECKING:
     from peer.daemon import Daemon
@@ -39,7 +38,7 @@ def log_as(name: str) -> None:
 def serve(path: Path) -> NoReturn:
     folder = PeerFolder.open(path)
     with lock_folder(path):
-        _check_keys(folder)
+        folder.keys()
         _check_port(folder.config.listen)
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # nothing is held yet
         # Imported this late so that the mistakes above are reported at once.
@@ -67,17 +66,6 @@ async def _run(daemon: "Daemon") -> int:
         logging.exception("the daemon ends on an internal error")
         return 1
     return 0
-
-
-def _check_keys(folder: PeerFolder) -> None:
-    folder.keys()
-    try:
-        context = ssl.create_default_context(cafile=folder.path / AUTHORITY_FILE)
-        context.load_cert_chain(folder.path / CERTIFICATE_FILE, folder.path / KEY_FILE)
-    except ssl.SSLError as error:
-        raise UserError(
-            f"The keys in {folder.path} are damaged or do not belong together ({error.reason})."
-        ) from None
 
 
 def _check_port(listen: str) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from orchestrator.virtual.network import VirtualNetwork, Watcher
 from peer.protocol import events as ev
 from peer.protocol.graph import explore
-from peer.protocol.node import Node
+from peer.protocol.node import Node, Phase
 from peer.protocol.values import Copy, Stamp, Verdict
 from peer.store import StateStore
 
@@ -37,6 +37,8 @@ class Promises(Watcher):
     def __init__(self, peers: int) -> None:
         self.failing: set[int] = set()
         self.calm_from_s = math.inf  # from then on, one walk goes on without loss
+        self.handed_off_updates = 0  # at the latest acknowledgement
+        self._calling_since_s: dict[int, float] = {}
         self._lineages = {INITIAL_WEIGHTS: _Lineage(0, (0,) * peers)}
         self._offers: dict[int, Stamp] = {}
         self._acknowledged: dict[int, Stamp] = defaultdict(Stamp)
@@ -79,6 +81,10 @@ class Promises(Watcher):
         assert node is not None
         require(node.stamp >= self._held[peer], "3: a peer never goes back to an older copy")
         self._held[peer] = node.stamp
+        if node.phase is Phase.CALLING:
+            self._calling_since_s.setdefault(peer, self.network.now_s)
+        elif node.phase is not Phase.SAVING:
+            self._calling_since_s.pop(peer, None)
         match event:
             case ev.Heard():
                 self._heard_s[peer, event.sender] = self.network.now_s
@@ -111,6 +117,7 @@ class Promises(Watcher):
             certain is not None and certain.journey.stamp >= stamp,
             "1: an acknowledged hop is on the receiver's disk",
         )
+        self.handed_off_updates = stamp.updates
         self._acknowledged[peer] = max(self._acknowledged[peer], stamp)
 
     def _check_copy(self, copy: Copy) -> None:
@@ -141,7 +148,8 @@ class Promises(Watcher):
         require(stamp.updates == self.network.rules.updates, "5: a final model is fully trained")
         if stamp not in self._finals:
             # By what was really delivered, not by what the peer believes.
-            since_s = self.network.now_s - 3 * self.network.rules.failure_timeout_s
+            called_s = self._calling_since_s.get(peer, self.network.now_s)
+            since_s = called_s - self.network.rules.failure_timeout_s
             everyone = range(len(self.network.graph))
             reached = explore(
                 peer,

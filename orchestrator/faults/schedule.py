@@ -11,15 +11,15 @@ from orchestrator.virtual.network import Links, VirtualNetwork
 from peer.protocol import events as ev
 from peer.protocol.graph import Graph
 from peer.protocol.node import Phase
-from peer.protocol.values import Rules, Stamp
+from peer.protocol.values import STALL_TIMEOUTS, Rules, Stamp
 from peer.settings import BUILT_IN_TOPOLOGIES, Settings
 
 LARGE_EVERY = 100
 _LARGE_PEERS = 50
 _TIMEOUT_S = 10.0
 _LOCAL_STEPS = 5
-# Once healed: a stalled transfer ends, or a peer whose disk was full comes back and wins.
-_CONVERGENCE_S = 4 * _TIMEOUT_S
+# Once healed: the time for a stalled transfer to end, and for a death to be noticed.
+_CONVERGENCE_S = (STALL_TIMEOUTS + 1) * _TIMEOUT_S
 _ENDING_S = 900.0
 
 
@@ -45,7 +45,7 @@ class Schedule:
         self.kind, graph = _random_graph(chance, large=seed % LARGE_EVERY == LARGE_EVERY - 1)
         self._peers = range(len(graph))
         self._storm_s = chance.uniform(20, 90)
-        visit_s = chance.choice([0.5, 1.0, 3.0, 15.0])
+        self._visit_s = visit_s = chance.choice([0.5, 1.0, 3.0, 15.0])
         # Some runs would end in the storm, some long after it.
         visits = 2 + int(chance.uniform(0.1, 1) * (self._storm_s + _CONVERGENCE_S) / visit_s)
         rules = Rules(
@@ -68,6 +68,7 @@ class Schedule:
 
     def play(self) -> None:
         """Raises `BrokenPromiseError` at the first step that breaks one."""
+        self._one_death()
         self._storm()
         newest = self._heal()
         network, self._promises.calm_from_s = self.network, self._calm_from_s()
@@ -87,12 +88,37 @@ class Schedule:
     def _calm_from_s(self) -> float:
         return max(self.network.now_s, self._absent_until_s) + _CONVERGENCE_S
 
+    def _one_death(self) -> None:
+        """Some schedules open on timely links, where promise 2 sets a deadline."""
+        chance, network = self._chance, self.network
+        if chance.random() > 0.3 or len(self._peers) < 3 or not network.rules.bridge:
+            return
+        network.links = Links(chance.uniform(0, 0.05), refuse_when_down=chance.random() < 0.5)
+        for peer in self._peers:
+            network.at(chance.random(), partial(network.start, peer))
+
+        def visits() -> dict[int, int]:
+            hosts = enumerate(network.hosts)
+            return {p: h.visit.copy.journey.stamp.updates for p, h in hosts if h.visit}
+
+        network.run(chance.uniform(0, 15))
+        if network.run(network.now_s + _TIMEOUT_S, lambda: bool(visits())):
+            holder, updates = min(visits()), self._promises.handed_off_updates
+            self.transcript.note(f"FAULT: the holder dies ({network.graph.names[holder]})")
+            network.crash(holder)
+            resumed = network.run(network.now_s + 2 * _TIMEOUT_S, lambda: bool(visits()))
+            require(resumed, "2: the walk outlives its holder, within two failure timeouts")
+            require(
+                list(visits().values()) == [updates], "1: the walk resumes from the last hand-off"
+            )
+
     def _storm(self) -> None:
         chance, network = self._chance, self.network
         network.links = Links(
             delay_s=chance.choice([0.001, 0.05, 0.3]),
             jitter_s=chance.choice([0.0, 0.05, 2.0]),
             loss=chance.choice([0.0, 0.0, 0.05, chance.uniform(0, 0.3), 0.3]),
+            stragglers=chance.choice([0.0, 0.1]),
             duplication=chance.choice([0.0, 0.2]),
             refuse_when_down=chance.random() < 0.5,
         )
@@ -100,10 +126,19 @@ class Schedule:
         network.on_crash = lambda peer: self._for_a_while(partial(network.start, peer))
         for peer in self._peers:
             late_s = chance.choice([0, 0, 0, 0, 0, 30]) * chance.random()
-            network.at(min(late_s + chance.random(), self._storm_s), partial(network.start, peer))
+            network.after(
+                min(late_s + chance.random(), self._storm_s), partial(network.start, peer)
+            )
         for _ in range(chance.randint(1, 6 + len(self._peers) // 2)):
-            network.at(chance.uniform(0, self._storm_s), self._strike)
-        network.run(self._storm_s)
+            network.after(chance.uniform(0, self._storm_s), self._strike)
+        end_s = network.now_s + self._storm_s
+        last_visits = network.rules.updates - 2 * _LOCAL_STEPS
+        if network.run(end_s, lambda: self._promises.handed_off_updates >= last_visits):
+            # The end of a run is short, and random times would mostly miss it.
+            for _ in range(3):
+                network.after(chance.uniform(0, 2 * self._visit_s), self._strike)
+            network.run(network.now_s + 2 * self._visit_s + 3 * _TIMEOUT_S)
+        network.run(max(end_s, network.now_s))
 
     def _for_a_while(self, undo: Callable[[], None]) -> None:
         """A while is often near the failure timeout, where the races are."""

@@ -16,6 +16,7 @@ from peer.store import StateStore
 
 Action = Callable[[], None]
 Trainer = Callable[[int, ev.Visit], ev.Visited | ev.VisitFailed]
+STRAGGLE_S = 25.0
 _STORE_S = 0.002
 
 
@@ -27,6 +28,7 @@ class Links:
     jitter_s: float = 0.0  # which also reorders
     loss: float = 0.0
     duplication: float = 0.0
+    stragglers: float = 0.0  # the share that is held up for as much as `STRAGGLE_S`
     cut: set[tuple[int, int]] = field(default_factory=set)  # (from, to)
     # A killed process refuses connections at once; a host without power says nothing.
     refuse_when_down: bool = True
@@ -40,6 +42,7 @@ class Host:
     effects_until_crash: int | None = None
     timer: ev.SetTimer | None = None
     visit: ev.Visit | None = None
+    visit_began_s: float = 0.0
     sends: dict[int, ev.Send] = field(default_factory=dict)
     offers: dict[int, Callable[[Receipt], None]] = field(default_factory=dict)
 
@@ -65,6 +68,7 @@ class VirtualNetwork:
         self.watchers: list[Watcher] = []
         self.now_s = 0.0
         self.final_bytes_sent = 0
+        self.updates_cut_short = 0  # in visits that never ended
         self.on_crash: Callable[[int], None] = lambda peer: None
         self._initial = Copy(Journey.start(len(graph)), initial)
         self._train, self._update_s = train, update_s
@@ -103,6 +107,7 @@ class VirtualNetwork:
     def crash(self, peer: int) -> None:
         host = self.hosts[peer]
         if host.node is not None:
+            self._cut_visit_short(host)
             host.disk.lose_power(self._chance)
             self.hosts[peer] = Host(host.disk)
             self._tell(peer, "stops")
@@ -175,11 +180,11 @@ class VirtualNetwork:
             case ev.Store():
                 self._later(peer, host, _STORE_S, partial(self._commit, peer, effect))
             case ev.Visit():
-                host.visit = effect
+                host.visit, host.visit_began_s = effect, self.now_s
                 duration_s = effect.steps * self._update_s
                 self._later(peer, host, duration_s, partial(self._end_visit, peer, effect))
             case ev.CancelVisit():
-                host.visit = None
+                self._cut_visit_short(host)
             case ev.Send():
                 self._send(peer, host, effect)
             case ev.Reply():
@@ -210,11 +215,18 @@ class VirtualNetwork:
             self.hosts[peer].visit = None
             self.deliver(peer, self._train(peer, visit))
 
+    def _cut_visit_short(self, host: Host) -> None:
+        if host.visit is not None:
+            done = int((self.now_s - host.visit_began_s) / self._update_s)
+            self.updates_cut_short += min(done, host.visit.steps)
+            host.visit = None
+
     def _transmit(self, sender: int, receiver: int, arrive: Action) -> None:
         links, chance = self.links, self._chance.random
         if (sender, receiver) not in links.cut and chance() >= links.loss:
             for _ in range(1 + (chance() < links.duplication)):
-                self.after(links.delay_s + links.jitter_s * chance(), arrive)
+                jitter_s = STRAGGLE_S if chance() < links.stragglers else links.jitter_s
+                self.after(links.delay_s + jitter_s * chance(), arrive)
 
     def _send(self, sender: int, host: Host, send: ev.Send) -> None:
         receiver, size_bytes = send.receiver, len(send.copy.weights)

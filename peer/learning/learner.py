@@ -81,14 +81,17 @@ class Learner:
     def evaluate(
         self, weights: bytes, progress: Progress = lambda: None, exact: bool = True
     ) -> dict[str, float]:
-        """The test loss and metrics, if the task has test data. `exact` is in float32."""
+        """The test loss and metrics, if the task has test data. `exact` takes no fast path."""
         if self._test is None:
             return {}
         samples, totals = self._test(), dict[str, float]()
+        if exact:
+            self._lay_out(torch.contiguous_format)
+            self.precision = None
         self._load(weights, training=False)
         size = self.settings.batch_size
         try:
-            with torch.no_grad(), self._autocast(not exact):
+            with torch.no_grad(), self._autocast():
                 for positions in np.split(np.arange(len(samples)), range(size, len(samples), size)):
                     batch = self.task.prepare(samples.batch(positions), training=False)
                     for name, mean in self.task.measure(self._model, batch).items():
@@ -134,13 +137,18 @@ class Learner:
     def _trainable(self) -> list[Tensor]:
         return [weight for weight in self._model.parameters() if weight.requires_grad]
 
-    def _autocast(self, allowed: bool = True) -> torch.autocast:
-        enabled = allowed and self.precision == torch.bfloat16
+    def _autocast(self) -> torch.autocast:
+        enabled = self.precision == torch.bfloat16
         return torch.autocast(self.hardware.device.type, torch.bfloat16, enabled=enabled)
 
     def _loss(self, batch: Batch) -> Tensor:
         with self._autocast():
             return self.task.loss(self._model, batch)
+
+    def _lay_out(self, memory_format: torch.memory_format) -> None:
+        for weight in self._model.parameters():
+            if weight.dim() == 4:
+                weight.data = torch.empty_like(weight, memory_format=memory_format).copy_(weight)
 
     def _choose_fast_path(self, batch: Batch) -> None:
         """Takes the fastest precision and layout that the model's code can bear.
@@ -150,11 +158,7 @@ class Learner:
         layouts = (torch.channels_last, torch.contiguous_format)
         for precision, memory_format in itertools.product(self.hardware.precisions, layouts):
             self.precision = precision
-            for weight in self._model.parameters():
-                if weight.dim() == 4:
-                    weight.data = torch.empty_like(weight, memory_format=memory_format).copy_(
-                        weight
-                    )
+            self._lay_out(memory_format)
             try:
                 gradients(self._loss(batch), self._trainable())
             except torch.OutOfMemoryError as error:

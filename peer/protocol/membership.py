@@ -42,6 +42,11 @@ class Membership:
         return self._lead
 
     @property
+    def begun(self) -> bool:
+        """Whether the walk has started. It does with a roll call, which every peer sees."""
+        return self.roll_call > 0 or self.lead.stamp.moves > 0
+
+    @property
     def all_barren(self) -> bool:
         return all(self.reports[peer].barren for peer in self.view.reach)
 

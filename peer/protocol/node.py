@@ -88,7 +88,7 @@ class Node:
         self._troubles: dict[str, str] = {}
         self._absent_until_s = now_s
         self._absence_timeouts = _FIRST_ABSENCE
-        self._waits_for_all = rules.wait_for_all  # until the first roll call
+        self._warm = False  # it has seen every link work
         self._restarted = self.stamp.moves > 0  # the copy dates from an earlier life
         self._handed_on = self._saw_rival = self._rerouting = False
         self._barren = self._leaving = self._gone = False
@@ -217,8 +217,7 @@ class Node:
             if membership.view.reach != self._view.reach:
                 self._view_changed_s = self._now_s
             self._view = membership.view
-        if self._waits_for_all and self.membership.roll_call > 0:
-            self._waits_for_all = False
+            self._warm = self._warm or self._view.intact
 
     # Receiving and storing
 
@@ -366,11 +365,12 @@ class Node:
             self._take_walk()
 
     def _waited_enough(self) -> bool:
-        if self._view.intact or self._waits_for_all:
+        if self._view.intact or (self.rules.wait_for_all and not self.membership.roll_call):
             return self._view.intact
         timeout_s = self.rules.failure_timeout_s
-        starting = self.stamp.moves == 0 and len(self._view.reach) < len(self.graph)
-        patience_s = self.rules.start_timeout_s if starting else _WARM_UP * timeout_s
+        starting = not self.membership.begun and len(self._view.reach) < len(self.graph)
+        warm_up_s = 0 if self._warm else _WARM_UP * timeout_s
+        patience_s = self.rules.start_timeout_s if starting else warm_up_s
         ready_s = max(self._started_s + patience_s, self._view_changed_s + _SETTLE * timeout_s)
         self._deadlines_s.append(ready_s)
         return self._now_s >= ready_s

@@ -32,7 +32,7 @@ def state_of(node: Node) -> State:
     newest = node.membership.lead.stamp
     if newest.final:
         return "finished" if node.stamp == newest else "running"
-    if newest.moves == 0:
+    if not node.membership.begun:
         return "waiting"
     if not node.has_quorum:
         return "paused"

@@ -21,7 +21,7 @@ class Rules(NamedTuple):
     bridge: bool = True
     # A visit that keeps killing a supervised process must not hold the walk for good.
     max_visit_restarts: int | None = 2
-    # Whether a peer that has just started waits for every member, however long that takes.
+    # Whether the walk starts, or resumes after all have stopped, only with every member.
     wait_for_all: bool = False
 
     def steps_after(self, updates: int) -> int:

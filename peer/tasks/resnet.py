@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 
 def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
-    convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
-    nn.init.kaiming_normal_(convolution.weight, nonlinearity="relu")
-    return convolution
+    # PyTorch's initial weights. Behind BatchNorm, He's larger ones only shorten every step.
+    return nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
 
 
 class _Block(nn.Module):

@@ -1,0 +1,55 @@
+import asyncio
+import json
+import subprocess
+import time
+from pathlib import Path
+
+import tomli_w
+
+from benchmarks.fleet import RWPEER
+from peer.text_files import read_toml
+
+TINY_TASK = Path(__file__).with_name("tiny_task.py")
+FAST_FAULTS = {"task": str(TINY_TASK), "failure_timeout_s": 1, "threads": 1, "updates": 200}
+
+
+def rwpeer(*arguments, status=0, **options):
+    done = subprocess.run(
+        [RWPEER, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options
+    )
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def result_of(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def records_of(folder, kind):
+    file = folder / "metrics.jsonl"
+    lines = file.read_text().split("\n")[:-1] if file.exists() else []
+    return [record for record in map(json.loads, lines) if record["kind"] == kind]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def wait_for(condition, timeout_s=60):
+    deadline_s = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline_s, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+async def eventually(condition, timeout_s=60):
+    return await asyncio.to_thread(wait_for, condition, timeout_s)
+
+
+def edit_config(folder, change):
+    file = folder.path / "peer.toml"
+    config = read_toml(file)
+    change(config)
+    file.write_text(tomli_w.dumps(config))

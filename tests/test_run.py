@@ -1,0 +1,180 @@
+"""`run` and `simulate`, from the command line."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks.fleet import RWPEER
+from tests.helpers import contents, records_of, result_of, rwpeer, wait_for
+
+SAME_IN_BOTH = [
+    "model_sha256",
+    "hops",
+    "bytes_sent",
+    "visits",
+    "test_loss",
+    "reroutes",
+    "takeovers",
+]
+TINY_MODEL_BYTES = 4 * (40 + 32 + 27) + 8
+
+
+def assert_same(one, other):
+    assert {k: result_of(one)[k] for k in SAME_IN_BOTH} == {
+        k: result_of(other)[k] for k in SAME_IN_BOTH
+    }
+
+
+@pytest.fixture
+def start_run():
+    runs = []
+
+    def start(*arguments):
+        command = [RWPEER, "run", *map(str, arguments)]
+        runs.append(
+            psutil.Popen(command, start_new_session=True, stdout=subprocess.PIPE, text=True)
+        )
+        return runs[-1]
+
+    yield start
+    for run in runs:
+        if run.poll() is None:
+            os.killpg(run.pid, signal.SIGKILL)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_with_no_argument_four_peers_learn_digits(tmp_path):
+    done = rwpeer("run", cwd=tmp_path)
+    (out,) = tmp_path.glob("runs/*")
+    result = result_of(out)
+    assert result["test_accuracy"] >= 0.95
+    assert result["bytes_sent"] == result["hops"] * 4 * 9930  # the parameters, in float32
+    assert result["final_bytes_sent"] == 3 * 4 * 9930
+    assert result["relative_communication"] == 119 / 600
+    assert Counter(visit["peer"] for visit in records_of(out, "visit")) == result["visits"]
+    assert [r["updates"] for r in records_of(out, "evaluation")] == list(range(60, 601, 60))
+    assert all(word in done.stderr for word in ("at peer-", "loss", "accuracy", "sent", "left"))
+
+    check = textwrap.dedent(done.stdout.partition("To load it:")[2]) + (
+        "from peer.tasks.digits import test_data\n"
+        "x, y = test_data(None).tensors\n"
+        "print((net(x).argmax(1) == y).double().mean().item())"
+    )
+    accuracy = subprocess.check_output([sys.executable, "-c", check], cwd=tmp_path)
+    assert float(accuracy) == pytest.approx(result["test_accuracy"])
+
+    rwpeer("simulate", "--out", tmp_path / "simulated")
+    assert_same(out, tmp_path / "simulated")
+    rwpeer("export", out / "peers/peer-2", "--out", tmp_path / "exported")
+    assert (tmp_path / "exported").read_bytes() == (out / "model.safetensors").read_bytes()
+
+    before = contents(out)
+    assert rwpeer("run", cwd=tmp_path).stdout == done.stdout
+    assert "seed is 0 there and 1 here" in rwpeer("run", "--out", out, "--seed", 1, status=2).stderr
+    assert contents(out) == before
+
+
+def test_run_and_simulate_agree_with_stays_empty_peers_and_a_short_last_visit(tmp_path, task):
+    (tmp_path / "edges").write_text("0 1\n1 2\n2 0\n2 3\n3 4\n4 5\n")
+    flags = ["--task", task, "--topology", tmp_path / "edges", "--partition", "dirichlet:0.01"]
+    for command in ("run", "simulate"):
+        done = rwpeer(command, *flags, "--updates", 403, "--out", tmp_path / command)
+    assert_same(tmp_path / "run", tmp_path / "simulate")
+    result = result_of(tmp_path / "run")
+    assert (result["updates"], sum(result["visits"].values())) == (403, 81)
+    assert result["bytes_sent"] == result["hops"] * TINY_MODEL_BYTES
+    assert f"has not seen the data of {result['unseen'][0]}" in done.stdout
+
+
+def test_a_run_interrupted_in_any_way_ends_where_simulate_does(tmp_path, task, start_run):
+    flags, out = ["--task", task, "--peers", 5, "--updates", 1500], tmp_path / "run"
+    rwpeer("simulate", *flags, "--out", tmp_path / "simulate")
+    (task.parent / "slow").touch()
+    interruptions = [
+        (os.killpg, signal.SIGINT),
+        (os.kill, signal.SIGTERM),
+        (os.kill, signal.SIGKILL),
+        (os.killpg, signal.SIGKILL),
+    ]
+    for send, number in interruptions:
+        goal = len(records_of(out, "visit")) + 10
+        run = start_run(*flags, "--out", out)
+        wait_for(lambda goal=goal: len(records_of(out, "visit")) >= goal)
+        daemons = run.children()
+        assert len(daemons) == 5
+        listening = {
+            c.laddr.ip for d in daemons for c in d.net_connections() if c.status == "LISTEN"
+        }
+        assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"} and listening
+        if number == signal.SIGINT:
+            assert "already using" in rwpeer("run", *flags, "--out", out, status=2).stderr
+        send(run.pid, number)
+        assert run.wait(10) == (-number if number == signal.SIGKILL else 130)
+        wait_for(lambda daemons=daemons: all(map(is_gone, daemons)), timeout_s=10)
+    (task.parent / "slow").unlink()
+    rwpeer("run", *flags, "--out", out)
+    assert_same(out, tmp_path / "simulate")
+    assert [visit["updates"] for visit in records_of(out, "visit")] == list(range(5, 1501, 5))
+
+
+def test_a_run_outlives_one_of_its_daemons(tmp_path, task, start_run):
+    (task.parent / "slow").touch()
+    run = start_run(
+        "--task", task, "--updates", 300, "--failure-timeout-s", 1, "--out", tmp_path / "o"
+    )
+    wait_for(lambda: records_of(tmp_path / "o", "visit"))
+    run.children()[1].kill()
+    assert "its daemon ended with status -9" in run.communicate(timeout=60)[0]
+    assert result_of(tmp_path / "o")["updates"] == 300
+
+
+@pytest.mark.parametrize("command", ["run", "simulate"])
+def test_a_visit_that_fails_everywhere_stops_the_run_and_frees_the_folder(tmp_path, task, command):
+    (task.parent / "raise").touch()
+    done = rwpeer(command, "--task", task, "--out", tmp_path / "out", status=1)
+    assert "fails on every peer" in done.stderr
+    assert "ValueError: the sensor file is garbled (tiny.py, line" in done.stderr
+    assert [path.name for path in (tmp_path / "out").glob("[!.]*")] == []
+
+
+@pytest.mark.parametrize("command", ["run", "simulate"])
+def test_staged_outages_are_survived_and_counted(tmp_path, task, command):
+    (task.parent / "slow").touch()
+    flags = "--peers 7 --updates 400 --failure-timeout-s 0.5 --offline-share 0.3 --mean-down-s 1"
+    flags += " --simulated-update-s 0.02 --outages peer-0@0.02"
+    done = rwpeer(command, "--task", task, *flags.split(), "--out", tmp_path / "out")
+    result = result_of(tmp_path / "out")
+    assert (result["updates"], sum(result["visits"].values())) == (400, 80)
+    assert result["visits"]["peer-0"] <= 3
+    assert result["reroutes"] > 0
+    assert (
+        f"takeovers: {result['takeovers']}, lost updates: {result['lost_updates']}" in done.stdout
+    )
+
+
+def test_simulated_outages_repeat_exactly_and_count_what_a_death_costs(tmp_path, task):
+    # The first visit ends after 5 s, and its successor dies two updates into the second.
+    flags = "--peers 3 --updates 50 --simulated-update-s 1 --outages peer-1@7.5-60,peer-2@7.5-9"
+    for name in "ab":
+        rwpeer("simulate", "--task", task, *flags.split(), "--out", tmp_path / name)
+    assert_same(tmp_path / "a", tmp_path / "b")
+    assert result_of(tmp_path / "a")["lost_updates"] == 2
+
+
+def test_the_example_task_learns(tmp_path):
+    example = Path(__file__).parents[1] / "examples" / "spirals.toml"
+    rwpeer("simulate", example, "--out", tmp_path)
+    assert result_of(tmp_path)["test_accuracy"] > 0.95
