@@ -7,13 +7,14 @@ from pathlib import Path
 from orchestrator.tables import checked_name, rows
 from peer.errors import UserError, suggest
 
-_NUMBERED = re.compile(r"(?:peer-)?([0-9]{1,9})", re.IGNORECASE)
+_COLUMNS = [{"source", "src", "from"}, {"target", "dst", "to"}]
+_NUMBERED = re.compile(r"(?:peer-)?([0-9]{1,9})(?:\.0+)?", re.IGNORECASE)
 
 
 def read_edges(path: Path, names: Sequence[str] | None) -> tuple[list[str], list[tuple[int, int]]]:
     """The peers' names, taken from the file unless given, and the edges between their numbers."""
     lines = []
-    for place, fields in rows(path):
+    for place, fields in rows(path, _COLUMNS):
         fields = [field for field in fields if field not in ("-", "--", "<->", "{}")]
         if len(fields) != 2:
             raise UserError(
@@ -27,6 +28,12 @@ def read_edges(path: Path, names: Sequence[str] | None) -> tuple[list[str], list
     typed = {field.lower(): checked_name(field, place) for place, pair in lines for field in pair}
     numbers = {key: int(match[1]) for key in typed if (match := _NUMBERED.fullmatch(key))}
     numbered = len(numbers) == len(typed)
+    if names is None and not numbered and any(key[0].isdigit() for key in numbers):
+        place, name = next((p, f) for p, pair in lines for f in pair if f.lower() not in numbers)
+        raise UserError(
+            f"{place}: '{name}' is a name, but other peers are numbers. Use one or the other; "
+            "start a title with '#'."
+        )
     if names is None:
         names = (
             [f"peer-{number}" for number in sorted(set(numbers.values()))]

@@ -8,6 +8,7 @@ from peer.errors import UserError
 from peer.settings import MAX_PEERS
 
 MAX_PORT = 65535
+_COLUMNS = [{"name", "peer"}, {"address", "host", "hostname", "ip", "host:port"}, {"port"}]
 _ADDRESS = re.compile(r"(\[[0-9a-f:.]+\]|[a-z0-9._-]+):([0-9]{1,5})")
 
 
@@ -15,7 +16,7 @@ def read_hosts(path: Path) -> dict[str, str]:
     """Each peer's address, by name, in the file's order."""
     hosts: dict[str, str] = {}
     taken: set[str] = set()
-    for place, fields in rows(path):
+    for place, fields in rows(path, _COLUMNS):
         address = ":".join(fields[1:]).lower()  # the port may have a column of its own
         match = _ADDRESS.fullmatch(address)
         if not match or not 0 < int(match[2]) <= MAX_PORT:

@@ -94,6 +94,8 @@ class Settings(BaseModel):
         for key, value in given.items():
             field = cls.model_fields.get(key)
             if isinstance(value, str) and field:
+                if not value.strip() and key != "outages":
+                    raise ValueError(f"'{key}' is empty")
                 if get_origin(field.annotation) is Literal or _is_built_in(key, value):
                     value = value.strip().lower()
                 elif key in ("shares", "outages"):

@@ -88,6 +88,7 @@ def test_the_walk_visits_by_the_stationary_distribution(from_edges, settings, ex
     [
         "\ufeffSource,Target\r\n0,1\r\n1,2\r\n2,0\r\n,\r\n2,3\r\n3,4",
         '# a title\n\n"0";"1"\n1\t2\n2 0 # back\n2 - 3\n3 4 {}\n4 3\n',
+        'Site links\n\nnote,to,from\n"old, slow",1.0,0\n,2,1\n,0,2\n,3,2\n,4,3\n',
         "Peer-0 peer-1\npeer-1 PEER-2\npeer-2 0\n2 3\n3 4\n",
     ],
 )
@@ -107,6 +108,9 @@ def test_an_edge_list_names_hosts_or_counts_them(from_edges):
         ("0 1\n1 2 0.5", "line 2: expected two peers"),
         ("0 -> 1", "two-way"),
         ("0 1\n1 1", "line 2: an edge joins '1' to itself"),
+        ("0 1\nNaN 1", "line 2: 'NaN' is a name, but other peers are numbers"),
+        ("0,1\n#REF!,2", "line 2: a cell holds the error #REF!"),
+        ("from,to,weight\n0,1,2", "has a weight column"),
         ("", "lists no edge"),
         ("a ../b", "cannot be a peer's name"),
     ],
@@ -120,6 +124,7 @@ def test_hosts_read_the_same_however_they_are_typed(tmp_path):
     file = tmp_path / "hosts.csv"
     for text in (
         "a x.example:1\nb [::1]:2\n",
+        "Our fleet\naddress\tsite\tname\nx.example:1\t\ta\n[::1]:2\tnorth roof\tb\n",
         "\ufeffName;Host;Port\r\na;X.example;1\r\n;;\r\nb;[::1];2",
     ):
         file.write_bytes(text.encode())
