@@ -1,12 +1,13 @@
 """Real `rwpeer serve` processes on loopback, to disturb and to watch. The tests use it too."""
 
 import asyncio
+import os
 import re
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
@@ -44,12 +45,12 @@ class Fleet(ExitStack):
     def __enter__(self) -> Self:
         return self
 
-    def start(self, *peers: int, prefix: Sequence[str] = ()) -> None:
+    def start(self, *peers: int, environment: dict[str, str] | None = None) -> None:
         for peer in peers or self.everyone:
             path = self.folders[peer].path
             with path.with_suffix(".log").open("ab") as log:
                 self.processes[peer] = subprocess.Popen(
-                    [*prefix, RWPEER, "serve", path], stderr=log
+                    [RWPEER, "serve", path], stderr=log, env=os.environ | (environment or {})
                 )
 
     def kill(self, *peers: int) -> None:

@@ -78,7 +78,7 @@ class Experiment:
         try:
             figures = evaluation_fields(self.learner.evaluate(weights))
         except VisitError as error:
-            raise RunError(f"The model is in {path / files.MODEL_FILE}, but {error}") from None
+            figures, outcome.troubles["the test"] = {}, str(error)
         counts = {"updates": updates, "hops": journey.hops, "bytes_sent": journey.bytes_sent}
         if figures:
             self.journal.write("evaluation", **counts, **figures)

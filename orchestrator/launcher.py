@@ -25,6 +25,7 @@ from peer.folder import PeerFolder
 _REFRESH_S = 0.2
 _PATIENCE_TIMEOUTS = 6
 _EXIT_S = 3
+_TROUBLES_SHOWN = 5
 
 
 def launch(experiment: Experiment) -> Outcome:
@@ -82,12 +83,11 @@ class _Launcher:
         deadline_s = time.monotonic() + self._patience_s
         while not self._all_agree() and time.monotonic() < deadline_s:
             self._watch(_REFRESH_S / 4)
+        troubles = self._all_troubles()
         self.stop()
         copies = (folder.store.load().copy for folder in self._folders)
         final = max(filter(None, copies), key=lambda copy: copy.journey.stamp)
-        for status in self._statuses.values():
-            self._troubles |= status["troubles"]
-        return Outcome(final, self._troubles)
+        return Outcome(final, troubles)
 
     def stop(self) -> None:
         self._lifeline_end.close()
@@ -100,7 +100,7 @@ class _Launcher:
         while all(status["state"] == "waiting" for status in self._live_statuses()):
             self._watch(_REFRESH_S / 4)
             if self._died:
-                raise RunError(" ".join(f"{name}: {why}." for name, why in self._troubles.items()))
+                raise self._stuck()
 
     def _follow_walk(self) -> None:
         changes, began_s = self._outages.changes(), time.monotonic()
@@ -113,23 +113,40 @@ class _Launcher:
                 min(_REFRESH_S, began_s + change.at_s - time.monotonic() if change else math.inf)
             )
             statuses = self._live_statuses()
-            if statuses and all(status["state"] == "failed" for status in statuses):
-                raise RunError(f"The run cannot go on: {statuses[0]['reason']}")
-            if any(status["state"] != "paused" for status in statuses):
+            if any(status["state"] not in ("paused", "failed") for status in statuses):
                 alive_s = time.monotonic()
-            elif time.monotonic() > alive_s + self._patience_s + self._outages.longest_wait_s:
-                raise RunError(
-                    f"Only {len(statuses)} of {len(self._folders)} peers are left, and the walk "
-                    "cannot reach enough of them. The same command resumes the run."
-                )
+            elif any(self._outages.cannot_mend(status, self._troubles) for status in statuses) or (
+                time.monotonic() > alive_s + self._patience_s + self._outages.longest_wait_s
+            ):
+                raise self._stuck()
+
+    def _stuck(self) -> RunError:
+        statuses = sorted(
+            self._live_statuses(), key=lambda s: (s["state"] != "failed", -len(s["up"]))
+        )
+        reason = statuses[0]["reason"] if statuses and len(statuses[0]["up"]) > 1 else None
+        lines = [f"  {name}: {trouble}" for name, trouble in sorted(self._all_troubles().items())]
+        logs = self._folders[0].path.with_name("*") / LOG_FILE
+        return RunError(
+            "\n".join(
+                [
+                    f"The run cannot go on: {reason or 'too few peers can work'}",
+                    *lines[:_TROUBLES_SHOWN],
+                ]
+            )
+            + f"\nThe logs are {logs}. The same command resumes the run."
+        )
+
+    def _all_troubles(self) -> dict[str, str]:
+        told = {k: v for status in self._live_statuses() for k, v in status["troubles"].items()}
+        return told | self._troubles
 
     def _all_agree(self) -> bool:
         finals = [status["final"] for status in self._live_statuses()]
         return len(finals) == len(self._processes) and all(final == finals[0] for final in finals)
 
     def _live_statuses(self) -> list[Record]:
-        names = (self._folders[peer].config.name for peer in self._processes)
-        return [self._statuses[name] for name in names if name in self._statuses]
+        return list(self._statuses.values())
 
     @property
     def _died(self) -> set[int]:
@@ -138,22 +155,18 @@ class _Launcher:
     def _watch(self, timeout_s: float) -> None:
         ended = wait([process.sentinel for process in self._processes.values()], timeout_s)
         self._experiment.catch_up()
-        for status in self._statuses.values():
+        for status in self._live_statuses():
             if status["state"] == "refused":
                 raise UserError(status["reason"])
         for peer, process in list(self._processes.items()):
             if process.sentinel in ended:
                 process.join()
-                folder = self._folders[peer]
-                self._troubles[folder.config.name] = (
-                    f"its daemon ended with status {process.exitcode}; see {folder.path / LOG_FILE}"
-                )
+                name = self._folders[peer].config.name
+                self._troubles[name] = f"its daemon ended with status {process.exitcode}"
                 self._kill(peer)
 
     def _start(self, peer: int) -> None:
         if peer not in self._processes:
-            self._experiment.catch_up()
-            self._statuses.pop(self._folders[peer].config.name, None)
             process = multiprocessing.get_context("fork").Process(target=self._become, args=(peer,))
             process.start()
             self._processes[peer] = process
@@ -170,3 +183,5 @@ class _Launcher:
             process.kill()
             process.join()
             process.close()
+            self._experiment.catch_up()
+            self._statuses.pop(self._folders[peer].config.name, None)

@@ -64,7 +64,7 @@ async def _serve(
         final = node.stamp if node.stamp.final else None
         begun = node.membership.roll_call > 0 or node.membership.lead.stamp.final
         state = state_of(node) if begun else "waiting"
-        if told != (told := (state, final)):
+        if told != (told := (state, final, node.membership.own.trouble)):
             journal.write("status", final=final, **dict(status_of(node), state=state))
 
     asyncio.get_running_loop().add_reader(lifeline.fileno(), os._exit, 0)

@@ -5,8 +5,8 @@ import math
 import random
 import re
 from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from peer.errors import UserError, suggest
 from peer.settings import Settings
@@ -24,7 +24,7 @@ class Change(NamedTuple):
 
 class Outages:
     def __init__(self, settings: Settings, names: tuple[str, ...]) -> None:
-        self._seed, self._peers = settings.seed, len(names)
+        self._seed, self._names = settings.seed, names
         self._listed = sorted(c for text in settings.outages for c in _parse(text, names))
         self.for_good = {change.peer for change in self._listed if change.at_s == math.inf}
         share, self._mean_down_s = _churn(settings)
@@ -47,6 +47,11 @@ class Outages:
         last_s = max((c.at_s for c in self._listed if c.at_s < math.inf), default=0)
         return last_s + 100 * self._mean_down_s * bool(self._offline)
 
+    def cannot_mend(self, status: Mapping[str, Any], dead: Iterable[str] = ()) -> bool:
+        """Whether the visit has failed on every peer that is up or will return."""
+        lost = {*dead, *status["troubles"], *(self._names[peer] for peer in self.for_good)}
+        return bool(status["state"] == "failed" and lost.issuperset(status["down"]))
+
     def changes(self) -> Iterator[Change]:
         """In order of time, maybe without end. A peer is up when no outage covers it."""
         covering = Counter[int]()
@@ -58,7 +63,7 @@ class Outages:
     def _churning(self) -> Iterator[Change]:
         """Whenever one peer returns, another goes."""
         chance = random.Random(f"outages/{self._seed}")
-        online = list(range(self._peers))
+        online = list(range(len(self._names)))
         returns: list[tuple[float, int]] = []
 
         def take_one_down(at_s: float) -> Change:

@@ -1,5 +1,6 @@
 """Writes one self-contained folder per peer."""
 
+import itertools
 import secrets
 import shutil
 from collections.abc import Sequence
@@ -10,13 +11,14 @@ import tomli_w
 from orchestrator.certificates import Authority
 from orchestrator.hosts import MAX_PORT
 from orchestrator.tables import OPERATOR
+from orchestrator.task_files import task_files
 from orchestrator.topology import build_graph
 from peer import folder as files
 from peer.disk import write_durably
 from peer.errors import UserError
 from peer.folder import Keys, Member, PeerConfig, PeerFolder
 from peer.protocol.graph import Graph
-from peer.settings import BUILT_IN_TASKS, OUTAGE_SETTINGS, Settings
+from peer.settings import OUTAGE_SETTINGS, Settings
 
 LOOPBACK = "127.0.0.1"
 
@@ -36,15 +38,13 @@ def init_network(
         raise UserError(f"{len(graph)} ports from {base_port} would pass the last, {MAX_PORT}.")
     if not hosts and settings.data and not Path(settings.data).exists():
         raise UserError(f"The data is missing: {settings.data} does not exist.")
-    task_file = None if settings.task in BUILT_IN_TASKS else Path(settings.task)
-    if task_file and not task_file.is_file():
-        raise UserError(f"The task file {task_file} does not exist.")
+    sources = task_files(settings.task)
     if root.exists() and (not root.is_dir() or any(root.iterdir())):
         raise UserError(f"{root} exists and is not an empty folder. Nothing was overwritten.")
 
-    if task_file:
-        data = settings.data or (None if hosts else str(task_file.parent))
-        settings = settings.model_copy(update={"task": files.TASK_FILE, "data": data})
+    if sources:
+        data = settings.data or (None if hosts else str(sources[0].parent))
+        settings = settings.model_copy(update={"task": sources[0].name, "data": data})
     addresses = (
         list(hosts.values())
         if hosts
@@ -53,9 +53,10 @@ def init_network(
     run = new_run_id()
     write_keys(root, run, graph.names)
     folders = write_configs(root, run, settings, graph, addresses)
-    if task_file:
-        for folder in folders:
-            shutil.copyfile(task_file, folder.path / files.TASK_FILE)
+    for folder, source in itertools.product(folders, sources):
+        target = folder.path / source.relative_to(sources[0].parent)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
     return folders
 
 

@@ -14,12 +14,13 @@ from typing import Any
 
 from orchestrator.outages import Outages
 from orchestrator.provisioning import new_run_id
+from orchestrator.task_files import task_files
 from orchestrator.topology import build_graph
 from peer.disk import write_durably
 from peer.errors import UserError
 from peer.protocol.graph import Graph
 from peer.serve import LOCK_FILE, lock_folder
-from peer.settings import BUILT_IN_TASKS, BUILT_IN_TOPOLOGIES, Settings
+from peer.settings import BUILT_IN_TOPOLOGIES, Settings
 
 RUN_FORMAT = 1
 RUN_FILE, RESULT_FILE, METRICS_FILE = "run.json", "result.json", "metrics.jsonl"
@@ -38,8 +39,6 @@ class Plan:
     @classmethod
     def make(cls, command: str, settings: Settings) -> "Plan":
         graph = build_graph(settings)
-        if settings.task not in BUILT_IN_TASKS and not Path(settings.task).is_file():
-            raise UserError(f"The task file {settings.task} does not exist.")
         settings = settings.model_copy(update={"peers": len(graph)})
         return cls(command, settings, graph, Outages(settings, graph.names))
 
@@ -47,9 +46,9 @@ class Plan:
     def sources(self) -> dict[str, Any]:
         """What the settings only point to."""
         sources: dict[str, Any] = {}
-        if self.settings.task not in BUILT_IN_TASKS:
+        if files := task_files(self.settings.task):
             sources["task_sha256"] = hashlib.sha256(
-                Path(self.settings.task).read_bytes()
+                b"".join(map(Path.read_bytes, files))
             ).hexdigest()
         if self.settings.topology not in BUILT_IN_TOPOLOGIES:
             names, successors = self.graph.names, self.graph.successors
@@ -64,8 +63,7 @@ class Plan:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """Two plans with the same identity are the same run."""
-        settings = self.settings.shared() | {"data": self.settings.data}
-        return {"command": self.command} | settings | self.sources
+        return {"command": self.command} | self.settings.model_dump(mode="json") | self.sources
 
     @property
     def default_folder(self) -> Path:
@@ -76,8 +74,9 @@ class Plan:
 class RunFolder:
     def __init__(self, path: Path, plan: Plan) -> None:
         """Checks that the folder is free for this plan, and writes nothing."""
-        self.path, self.plan = path, plan
+        self.path, self.plan, self._identity = path, plan, plan.identity
         self.run = self._stored_run() or new_run_id()
+        self._is_new = False
 
     def result(self) -> dict[str, Any] | None:
         return _read(self.path / RESULT_FILE) if (self.path / RESULT_FILE).exists() else None
@@ -86,19 +85,25 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         self.path.mkdir(parents=True, exist_ok=True)
         with lock_folder(self.path):
-            self.run = self._stored_run() or self.run
-            about = {"format": RUN_FORMAT, "run": self.run, "identity": self.plan.identity}
-            self.write(RUN_FILE, about)
+            stored = self._stored_run()
+            if self.result() is not None:
+                raise UserError(f"Another command has just finished the run in {self.path}.")
+            self.run, self._is_new = stored or self.run, stored is None
+            if self._is_new:
+                shutil.rmtree(self.path / PEERS_FOLDER, ignore_errors=True)
+                (self.path / JOURNAL_FILE).unlink(missing_ok=True)
+            self.write(
+                RUN_FILE, {"format": RUN_FORMAT, "run": self.run, "identity": self._identity}
+            )
             yield
 
     def write(self, name: str, content: dict[str, Any]) -> None:
         write_durably(self.path / name, json.dumps(content, indent=2).encode() + b"\n")
 
     def release(self) -> None:
-        """Frees the folder of a run that never made an update, for the mended run to use."""
-        shutil.rmtree(self.path / PEERS_FOLDER, ignore_errors=True)
-        for name in (JOURNAL_FILE, METRICS_FILE, RUN_FILE):
-            (self.path / name).unlink(missing_ok=True)
+        """Frees the folder of a new run that made no update. Its logs stay until it is reused."""
+        if self._is_new:
+            self.write(RUN_FILE, {"format": RUN_FORMAT, "run": None})
 
     def _stored_run(self) -> str | None:
         if self.path.exists() and not self.path.is_dir():
@@ -111,7 +116,9 @@ class RunFolder:
                 raise UserError(f"{self.path} holds other files. Give a new or empty --out folder.")
             return None
         stored = _read(self.path / RUN_FILE)
-        there, here = stored["identity"], self.plan.identity
+        if stored.get("run", "") is None:
+            return None
+        there, here = stored["identity"], self._identity
         differences = [
             f"{key} is {there.get(key)!s:.60} there and {here.get(key)!s:.60} here"
             for key in here | there

@@ -10,7 +10,7 @@ from peer.learning.learner import Trained, VisitError
 from peer.protocol import events as ev
 from peer.protocol.graph import draw
 from peer.protocol.node import Node
-from peer.protocol.status import state_of, status_of
+from peer.protocol.status import status_of
 from peer.protocol.values import Copy, Journey
 
 _PATIENCE_TIMEOUTS = 100
@@ -104,8 +104,9 @@ def _with_outages(experiment: Experiment) -> Outcome:
         network.run(step_end_s)
         if experiment.tally.visit.get("updates", 0) != computed:
             computed, progress_s = experiment.tally.visit["updates"], network.now_s
-        if state_of(newest()) == "failed" or network.now_s > progress_s + patience_s:
-            raise RunError(f"The run cannot go on: {status_of(newest())['reason']}")
+        status = status_of(newest())
+        if outages.cannot_mend(status) or network.now_s > progress_s + patience_s:
+            raise RunError(f"The run cannot go on: {status['reason']}")
     simulated_s = network.now_s - began_s
 
     for peer in set(range(len(graph))) - outages.for_good:

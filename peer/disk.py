@@ -30,7 +30,9 @@ class FolderDisk:
             return None
 
     def write(self, name: str, parts: Iterable[bytes]) -> None:
-        self._folder.mkdir(exist_ok=True)
+        if not self._folder.exists():
+            self._folder.mkdir()
+            self.sync("..")
         path = self._folder / name
         try:
             with path.open("wb") as file:

@@ -17,7 +17,6 @@ from peer.text_files import read_toml
 
 FOLDER_FORMAT = 1
 CONFIG_FILE = "peer.toml"
-TASK_FILE = "task.py"
 STATE_FOLDER = "state"
 AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.pem", "cert.pem", "key.pem"
 

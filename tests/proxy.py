@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import time
 
 from tests.helpers import edit_config
 
@@ -17,6 +18,7 @@ class Proxy:
         self.bytes_per_s = math.inf
         self.reset_after_bytes = math.inf  # on one connection, once
         self.mute_after_bytes = math.inf  # then the answers are lost, on one connection, once
+        self.forget_after_s = math.inf  # of idleness, as a NAT does
         self.forwarded_bytes = 0
 
     async def serve(self, reader, writer):
@@ -25,8 +27,11 @@ class Proxy:
 
         async def pump(source, sink, forward):
             nonlocal muted
-            carried = 0
+            carried, used_s = 0, time.monotonic()
             while data := await source.read(4096):
+                if forward and time.monotonic() - used_s > self.forget_after_s:
+                    continue
+                used_s = time.monotonic()
                 await self.flowing.wait()
                 if forward:
                     carried += len(data)

@@ -3,8 +3,10 @@
 import json
 import shutil
 import signal
+import subprocess
 
 import psutil
+import pytest
 import safetensors.torch
 
 from tests import tiny_task
@@ -146,6 +148,30 @@ async def test_peers_that_differ_are_refused_by_name(make_fleet):
     trouble = (await fleet.until(2, lambda status: status["troubles"]))["troubles"]["peer-2"]
     assert "local_steps (5 there, 7 here)" in trouble
     assert "model (100 values in 9 tensors" in trouble
+
+
+@pytest.mark.skipif(not shutil.which("faketime"), reason="needs faketime")
+async def test_clocks_that_are_years_off_and_jump_change_nothing(make_fleet, tmp_path):
+    fleet = make_fleet(2, failure_timeout_s=10)
+    library = subprocess.check_output(
+        ["faketime", "-m", "now", "printenv", "LD_PRELOAD"], text=True
+    )
+    clocks = [tmp_path / "clock-0", tmp_path / "clock-1"]
+    fleet.switch("hold", 1)
+    for peer, offset in enumerate(["-50y", "+30y"]):
+        clocks[peer].write_text(offset)
+        faked = {"LD_PRELOAD": library.strip(), "FAKETIME_TIMESTAMP_FILE": str(clocks[peer])}
+        faked |= {"FAKETIME_CACHE_DURATION": "1", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
+        fleet.start(peer, environment=faked)
+    await fleet.until(1, lambda status: status["training"])
+    clocks[0].write_text("+30y")
+    clocks[1].write_text("-50y")
+    fleet.switch("slow")
+    fleet.switch("hold", on=False)
+    final = await fleet.finished()
+    assert (final["hops"], final["takeovers"], final["reroutes"]) == (39, 0, 0)
+    years = [int(line[:4]) for line in fleet.log(0).splitlines()]
+    assert max(years) - min(years) >= 79
 
 
 async def test_memory_files_and_folder_stay_flat(make_fleet):

@@ -17,7 +17,7 @@ async def proxied(make_fleet, peers, ballast=True, **settings):
 async def test_only_the_weights_cross_the_wire(make_fleet):
     fleet, proxies = await proxied(make_fleet, 2, updates=50, failure_timeout_s=10)
     for folder in fleet.folders:  # trained, so that the optimizer's state is as large
-        task = folder.path / "task.py"
+        task = folder.path / "tiny_task.py"
         trained = 'net.ballast = nn.Parameter(torch.rand(int((HERE / "ballast").read_text()) // 4))'
         lines = [
             f"        {trained}" if "register_buffer" in s else s
@@ -85,3 +85,15 @@ async def test_a_split_pauses_the_small_side_and_a_blackout_pauses_all(make_flee
         range(newest + 5, 1001, 5)
     )
     assert not final["unseen"]
+
+
+async def test_a_nat_that_forgets_idle_connections_delays_no_hop(make_fleet):
+    fleet, proxies = await proxied(make_fleet, 2, ballast=False, updates=20)
+    proxies[0, 1].forget_after_s = 1.5
+    fleet.switch("hold", 1)
+    fleet.start()
+    await fleet.until(1, lambda status: status["training"])
+    heartbeats = proxies[0, 1].forwarded_bytes
+    await eventually(lambda: proxies[0, 1].forwarded_bytes > heartbeats + 800)  # over 3 s of them
+    fleet.switch("hold", on=False)
+    assert (await fleet.finished())["reroutes"] == 0

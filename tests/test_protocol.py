@@ -289,6 +289,7 @@ def test_two_full_disks_do_not_cut_a_ring():
     story.net.hosts[2].disk.full = story.net.hosts[5].disk.full = True
     story.until(lambda: story.net.hosts[3].node.stamp.final)
     assert story.status(3)["unseen"] == ["peer-2", "peer-5"]
+    assert "stands aside" in story.status(5)["reason"]
     assert "No space left" in story.status(3)["troubles"]["peer-5"]
 
 

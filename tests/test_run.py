@@ -1,6 +1,7 @@
 """`run` and `simulate`, from the command line."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -85,6 +86,9 @@ def test_with_no_argument_four_peers_learn_digits(tmp_path):
     assert rwpeer("run", cwd=tmp_path).stdout == done.stdout
     assert "seed is 0 there and 1 here" in rwpeer("run", "--out", out, "--seed", 1, status=2).stderr
     assert contents(out) == before
+    (out / "model.safetensors").unlink()
+    assert "`rwpeer export`" in rwpeer("run", "--out", out, status=2).stderr
+    assert len(contents(out)) == len(before) - 1
 
 
 def test_run_and_simulate_agree_with_stays_empty_peers_and_a_short_last_visit(tmp_path, task):
@@ -147,7 +151,54 @@ def test_a_visit_that_fails_everywhere_stops_the_run_and_frees_the_folder(tmp_pa
     done = rwpeer(command, "--task", task, "--out", tmp_path / "out", status=1)
     assert "fails on every peer" in done.stderr
     assert "ValueError: the sensor file is garbled (tiny.py, line" in done.stderr
-    assert [path.name for path in (tmp_path / "out").glob("[!.]*")] == []
+    if command == "run":
+        assert "Traceback" in (tmp_path / "out/peers/peer-0/daemon.log").read_text()
+    (task.parent / "raise").unlink()
+    rwpeer(command, "--task", task, "--updates", 10, "--out", tmp_path / "out")
+
+
+def test_a_run_whose_disk_cannot_hold_a_visit_stops_and_says_so(tmp_path, task):
+    task.write_text(task.read_text().replace("8", "20000"))  # 880 kB, and 1.7 MB with v
+    done = rwpeer(
+        *["run", "--task", task, "--failure-timeout-s", 0.3, "--out", tmp_path / "out"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1_200_000, 1_200_000)),
+        status=1,
+    )
+    assert "it cannot store the model: File too large" in done.stderr
+
+
+def test_a_task_with_modules_beside_it(tmp_path, task):
+    helper, out = task.with_name("shapes.py"), tmp_path / "out"
+    helper.write_text("WIDTH = 8")
+    task.write_text("from shapes import WIDTH\n" + task.read_text().replace("8", "WIDTH"))
+    flags = ["--task", task, "--updates", 10]
+    snippet = rwpeer("simulate", *flags, "--out", out).stdout.partition("To load it:")[2]
+    subprocess.run([sys.executable, "-c", textwrap.dedent(snippet)], check=True)
+    rwpeer("init", tmp_path / "net", *flags)
+    assert (tmp_path / "net/peer-3/shapes.py").read_text() == "WIDTH = 8"
+    other = rwpeer("simulate", *flags, "--precision", "float32", "--out", out, status=2)
+    assert "precision is auto there" in other.stderr
+    helper.write_text("WIDTH = 9")
+    assert "task_sha256" in rwpeer("simulate", *flags, "--out", out, status=2).stderr
+
+
+def test_bad_test_code_is_found_before_the_training_or_does_not_cost_it(tmp_path, task):
+    source, flags = task.read_text(), ["--task", task, "--updates", 50, "--out", tmp_path / "out"]
+    task.write_text(source + "def metrics(model, batch): return 1 / 0")
+    assert "ZeroDivisionError" in rwpeer("simulate", *flags, status=2).stderr
+    assert not (tmp_path / "out").exists()
+    task.write_text(source + "def metrics(model, batch): return {'odd': 1 / (len(batch[1]) - 4)}")
+    assert "ZeroDivisionError" in rwpeer("simulate", *flags, "--batch-size", 32).stdout
+    assert result_of(tmp_path / "out")["updates"] == 50
+
+
+def test_a_simulation_waits_for_the_only_peers_with_data(tmp_path, task):
+    flags = ["--task", task, "--updates", 100, "--peers", 9, "--partition", "dirichlet:0.001"]
+    rwpeer("simulate", *flags, "--out", tmp_path / "calm")
+    holders = [name for name, count in result_of(tmp_path / "calm")["visits"].items() if count]
+    outages = ",".join(f"{name}@1-60" for name in holders)
+    rwpeer("simulate", *flags, "--outages", outages, "--out", tmp_path / "out")
+    assert result_of(tmp_path / "out")["simulated_seconds"] > 60
 
 
 @pytest.mark.parametrize("command", ["run", "simulate"])

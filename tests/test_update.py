@@ -176,6 +176,16 @@ def test_a_failed_visit_names_its_cause(tmp_path, loss, cause):
         visit(learner)
 
 
+def test_a_loss_that_feeds_the_model_its_own_way_is_tested_without_accuracy(tmp_path):
+    source = MLP + (
+        "def test_data(data): return TensorDataset(torch.ones(4, 5).byte(), torch.ones(4).long())\n"
+        "def loss(model, batch): return model(batch[0].float()).sum()"
+    )
+    learner, _ = make_learner(tmp_path, source)
+    learner.load_test_data()
+    assert list(learner.evaluate(learner.initial)) == ["loss"]
+
+
 def test_evaluation_weighs_an_odd_last_batch_by_its_size(tmp_path):
     source = MLP + "held = TensorDataset(torch.randn(21, 5), torch.randint(3, (21,)))\n"
     learner, task = make_learner(tmp_path, source + "def test_data(data): return held")

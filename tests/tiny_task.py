@@ -1,7 +1,7 @@
 """A task that trains in milliseconds, and misbehaves when files beside it say so."""
 
 import os
-import time
+import select
 from pathlib import Path
 
 import torch
@@ -33,15 +33,24 @@ def test_data(data):
     return samples(100, seed=2)
 
 
-def loss(model, batch):
+def pause(duration_s):
+    select.select([], [], [], duration_s)  # time.sleep fails under faketime
+
+
+def misbehave():
     while (HERE / "hold").exists():
         (HERE / "held").touch()
-        time.sleep(0.01)
+        pause(0.01)
     if (HERE / "slow").exists():
-        time.sleep(0.005)
+        pause(0.005)
     if (HERE / "raise").exists():
         raise ValueError("the sensor file is garbled")
     if (HERE / "die").exists():
         os._exit(137)
+
+
+def loss(model, batch):
+    if model.training:
+        misbehave()
     scale = float("nan") if (HERE / "nan").exists() else 1
     return scale * nn.functional.cross_entropy(model(batch[0]), batch[1])

@@ -53,12 +53,18 @@ def simulate(flags: Flags, run_file: RunFile = None, out: OutFolder = None) -> N
 
 
 def _train(command: str, run_file: Path | None, flags: Flags, out: Path | None) -> None:
-    from orchestrator.run_folder import MODEL_FILE, Plan, RunFolder
+    from orchestrator.run_folder import MODEL_FILE, PEERS_FOLDER, Plan, RunFolder
 
     plan = Plan.make(command, load_settings(run_file, flags))
     folder = RunFolder(out or plan.default_folder, plan)
     result = folder.result()
-    if result is not None and (folder.path / MODEL_FILE).exists():
+    if result is not None and not (folder.path / MODEL_FILE).exists():
+        restore = f" `rwpeer export` on a folder in {folder.path / PEERS_FOLDER} restores it."
+        raise UserError(
+            f"{folder.path} holds this run, finished, but no longer its {MODEL_FILE}."
+            + (restore if command == "run" else " Give another --out folder.")
+        )
+    if result is not None:
         _say(f"{folder.path} already holds this run, finished.")
     else:
         signal.signal(signal.SIGTERM, signal.default_int_handler)

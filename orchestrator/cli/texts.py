@@ -32,7 +32,8 @@ def summary(result: dict[str, Any], model_file: Path) -> str:
     origin = (
         f"from peer.tasks.{task.replace('-', '_')} import model"
         if task in BUILT_IN_TASKS
-        else f"from runpy import run_path\n    model = run_path({task!r})['model']"
+        else f"import runpy, sys\n    sys.path.append({str(Path(task).parent)!r})\n"
+        f"    model = runpy.run_path({task!r})['model']"
     )
     return "\n".join(
         [

@@ -63,6 +63,8 @@ class Learner:
             everything = np.arange(len(cast(Sized, test)))
             if not len(everything):
                 raise UserError("The test data is empty.")
+            if self.hardware.device.type == "cpu":  # a GPU has to stay untouched
+                self._try_testing(Samples(test, everything, self.hardware.device))
             self._test = cache(lambda: Samples(test, everything, self.hardware.device))
 
     def visit(self, peer: int, visit: Visit, progress: Progress = lambda: None) -> Trained:
@@ -100,6 +102,15 @@ class Learner:
         except Exception as error:
             raise VisitError(f"testing the model failed: {self.task.describe(error)}") from error
         return {name: total / len(samples) for name, total in totals.items()}
+
+    def _try_testing(self, samples: Samples) -> None:
+        """Finds a mistake in the task's test code before the training, not after it."""
+        try:
+            batch = samples.batch(np.arange(min(len(samples), self.settings.batch_size)))
+            with torch.no_grad():
+                self.task.measure(self._model.eval(), self.task.prepare(batch, training=False))
+        except Exception as error:
+            raise UserError(f"Testing the model fails. {self.task.describe(error)}") from None
 
     def _load(self, weights: bytes, training: bool) -> None:
         self.hardware.activate()

@@ -100,10 +100,11 @@ class Node:
     @property
     def has_quorum(self) -> bool:
         reach = self.membership.view.reach
-        return len(reach) > self.rules.quorum * len(self.graph) and self._present
+        return len(reach) > self.rules.quorum * len(self.graph) and self.present
 
     @property
-    def _present(self) -> bool:
+    def present(self) -> bool:
+        """False while this peer stands aside, because its disk failed or it is leaving."""
         return self._now_s >= self._absent_until_s and not self._gone
 
     def handle(self, event: ev.Event, now_s: float) -> list[ev.Effect]:
@@ -122,7 +123,7 @@ class Node:
             self._gone = True
             self._gossip.hurry()
         self._publish()
-        may_bridge = self.rules.bridge and self._present
+        may_bridge = self.rules.bridge and self.present
         effects += self._gossip.flush(now_s, slow=self._all_have_final(), may_bridge=may_bridge)
         wake_at_s = min((self._gossip.wake_at_s, *(t for t in self._deadlines_s if t > now_s)))
         if self._gone:
@@ -198,7 +199,7 @@ class Node:
         """Renews this peer's report if it no longer holds."""
         membership, own = self.membership, self.membership.own
         # A peer that cannot take the model says that it hears nobody, and the walk goes around.
-        hears = self._gossip.hears if self._present else frozenset()
+        hears = self._gossip.hears if self.present else frozenset()
         trouble = "; ".join(filter(None, self._troubles.values()))[:MAX_TROUBLE_CHARS]
         news = (hears, membership.roll_call, self._barren, trouble)
         if news != (own.hears, own.roll_call, own.barren, own.trouble) or (
@@ -252,8 +253,10 @@ class Node:
         if store.local_state is not None:
             self._local_state = store.local_state
         self._handed_on = self._restarted = False
-        self._absence_timeouts = _FIRST_ABSENCE
-        self._troubles.pop("disk", None)
+        # A disk may have room for an arrival, and none for the larger file that ends a visit.
+        if store.local_state is not None or self.stamp.final:
+            self._absence_timeouts = _FIRST_ABSENCE
+            self._troubles.pop("disk", None)
         self._enter(Phase.HOLDING)
         if offer_ticket is not None:
             self._reply(offer_ticket, Verdict.STORED)

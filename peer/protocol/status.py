@@ -47,7 +47,7 @@ def status_of(node: Node, model_sha256: str | None = None) -> Status:
         for peer, report in sorted(membership.reports.items())
         if report.trouble
     }
-    held = state in ("running", "paused", "failed") and not lead.stamp.final
+    held = state in ("running", "paused", "failed") and not lead.stamp.final and node.present
     return Status(
         peer=names[node.me],
         state=state,
@@ -73,6 +73,8 @@ def _reason(node: Node, state: State) -> str | None:
     members, rules = len(node.graph), node.rules
     reached = f"{len(node.membership.view.reach)} of {members} peers are within reach"
     needed = int(rules.quorum * members) + 1
+    if not node.present:
+        return "this peer cannot store the model, and stands aside for a while; ask another"
     match state:
         case "waiting":
             return (

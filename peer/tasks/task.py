@@ -5,7 +5,7 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -79,7 +79,11 @@ class Task:
     def measure(self, model: nn.Module, batch: Batch) -> dict[str, float]:
         """The loss and the metrics, as means over the batch."""
         own_loss, own_metrics = hasattr(self._module, "loss"), hasattr(self._module, "metrics")
-        outputs = model(batch[0]) if not own_metrics and _is_labelled(batch) else None
+        outputs = None
+        if not own_metrics and _is_labelled(batch):
+            # A task's own loss may feed the model in its own way; then there is no accuracy.
+            with suppress(*([Exception] if own_loss else [])):
+                outputs = model(batch[0])
         if own_loss or outputs is None:
             figures = {"loss": self.loss(model, batch)}
         else:

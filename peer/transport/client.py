@@ -49,7 +49,8 @@ class Link:
         self._heartbeats: deque[Heartbeat] = deque(maxlen=_MAX_QUEUED_HEARTBEATS)
         self._queued = asyncio.Event()
         self._pump: asyncio.Task[None] | None = None
-        self._idle_channel: grpc.aio.Channel | None = None
+        self._idle: tuple[grpc.aio.Channel, asyncio.TimerHandle] | None = None
+        self._closing: set[asyncio.Task[None]] = set()
         self._deadlines: set[asyncio.Timeout] = set()
         self._generation = 0
         self._saying_goodbye = False
@@ -66,7 +67,8 @@ class Link:
         self._heartbeats.clear()
         if self._pump is not None:
             self._pump.cancel()
-        self._pump = self._idle_channel = None
+        self._pump = None
+        self._close_idle_channel()
         while self._deadlines:
             if not (deadline := self._deadlines.pop()).expired():
                 deadline.reschedule(0)
@@ -115,7 +117,7 @@ class Link:
 
     async def hand_off(self, copy: Copy) -> tuple[Receipt, int]:
         """The outcome, and how many bytes of the payload were sent."""
-        channel, self._idle_channel = self._idle_channel or self._dial(), None
+        channel = self._take_idle_channel() or self._dial()
         transfer, generation = _Transfer(copy, PeerStub(channel)), self._generation
         try:
             async with asyncio.timeout(self._stall_s) as deadline:
@@ -132,9 +134,24 @@ class Link:
                 Verdict.UNKNOWN if whole else Verdict.REFUSED, None, self._explain(error)
             )
         else:
-            if generation == self._generation:
-                self._idle_channel = channel
+            # Kept only briefly: a NAT forgets an idle connection without telling either end.
+            keep_s = self._caller.failure_timeout_s * (generation == self._generation)
+            self._close_idle_channel()
+            expiry = asyncio.get_running_loop().call_later(keep_s, self._close_idle_channel)
+            self._idle = (channel, expiry)
         return receipt, transfer.sent_bytes
+
+    def _take_idle_channel(self) -> grpc.aio.Channel | None:
+        if self._idle is None:
+            return None
+        (channel, expiry), self._idle = self._idle, None
+        expiry.cancel()
+        return channel
+
+    def _close_idle_channel(self) -> None:
+        if channel := self._take_idle_channel():
+            self._closing.add(task := asyncio.create_task(channel.close()))
+            task.add_done_callback(self._closing.discard)
 
     def _extend(self, deadline: asyncio.Timeout) -> None:
         if deadline in self._deadlines and not deadline.expired():

@@ -29,7 +29,7 @@ def server_options(stall_s: float) -> Options:
         ("grpc.so_reuseport", 0),  # or two daemons would silently share a port
         ("grpc.max_concurrent_streams", _MAX_CALLS_PER_CONNECTION),
         ("grpc.server_handshake_timeout_ms", int(1000 * stall_s)),
-        ("grpc.max_connection_idle_ms", 3_600_000),
+        ("grpc.max_connection_idle_ms", int(2000 * stall_s)),
     ]
 
 
