@@ -104,7 +104,9 @@ class Fleet(ExitStack):
                 while not ((status := await self.status(peer)) and holds(status)):
                     await asyncio.sleep(_POLL_S)
         except TimeoutError:
-            raise TimeoutError(f"peer-{peer} says {status}\n{self.log(peer)[-2000:]}") from None
+            exits = {number: process.poll() for number, process in self.processes.items()}
+            about = f"peer-{peer} says {status}; exit statuses {exits}"
+            raise TimeoutError(f"{about}\n{self.log(peer)[-2000:]}") from None
         return status
 
     async def finished(self, peers: Iterable[int] | None = None, timeout_s: float = 60) -> Status:

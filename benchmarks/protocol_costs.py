@@ -19,8 +19,12 @@ TASK = Path(__file__).parents[1] / "tests" / "tiny_task.py"
 app = typer.Typer()
 
 
-def measure(how: Callable[[Fleet], Awaitable[None]], peers: int, **settings: Any) -> None:
+def measure(
+    how: Callable[[Fleet], Awaitable[None]], peers: int, ballast_bytes: int = 0, **settings: Any
+) -> None:
     async def run(fleet: Fleet) -> None:
+        for folder in fleet.folders if ballast_bytes else []:
+            (folder.path / "ballast").write_text(str(ballast_bytes))
         fleet.start()
         await fleet.until(0, lambda status: status["updates"] > 0, timeout_s=300)
         await how(fleet)
@@ -81,6 +85,22 @@ def takeover(deaths: int = 6) -> None:
             await fleet.until(holder, lambda status: not status["down"])
 
     measure(how, 6, updates=10**7)
+
+
+@app.command()
+def slow_link(megabytes: int = 20) -> None:
+    """One hop of a large model. Run it in a network namespace whose loopback is throttled."""
+
+    async def how(fleet: Fleet) -> None:
+        began_s = time.monotonic()
+        while len(fleet.visits()) < 2:
+            await asyncio.sleep(0.5)
+        failures = sum(
+            fleet.log(peer).count(" failed") + fleet.log(peer).count("no link") for peer in (0, 1)
+        )
+        print(f"{megabytes} MB in {time.monotonic() - began_s:.0f} s, with {failures} failures")
+
+    measure(how, 2, ballast_bytes=megabytes * 10**6)
 
 
 @app.command()

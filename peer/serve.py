@@ -1,6 +1,7 @@
 """`rwpeer serve`: checks a peer's folder, then runs its daemon until a signal ends it."""
 
 import asyncio
+import faulthandler
 import logging
 import os
 import signal
@@ -31,6 +32,7 @@ def lock_folder(folder: Path) -> FileLock:
 
 
 def log_as(name: str) -> None:
+    faulthandler.enable()  # a crash in a library would otherwise leave no trace
     logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s", force=True)
     logging.getLogger("peer").setLevel(logging.INFO)
 

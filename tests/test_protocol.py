@@ -190,6 +190,31 @@ def test_the_run_starts_without_the_first_peer_after_the_start_timeout():
     assert story.finish()["unseen"] == ["peer-0"]
 
 
+def test_a_network_that_waits_beats_slowly_and_starts_without_a_peer_that_died_meanwhile():
+    story = Story(7, absent=[6], start_timeout_s=1000)
+    story.wait(100)
+    story.wait(600)
+    assert len(story.beats) == 2 * 6 * 10
+    story.wait(299)
+    story.net.crash(3)
+    story.wait(3 * TIMEOUT_S)
+    assert story.visits
+
+
+def test_a_takeover_is_not_starved_by_churn():
+    story = Story(20, topology="chord")
+    story.wait(5)
+    holder = story.holder()
+    story.net.crash(holder)
+    others = [peer for peer in range(20) if peer not in (holder, story.sends[-1][0])]
+    for turn in range(50):
+        peer = others[turn % len(others)]
+        story.net.after(2 * turn, lambda peer=peer: story.net.crash(peer))
+        story.net.after(2 * turn + 12, lambda peer=peer: story.net.start(peer))
+    story.wait(3.5 * TIMEOUT_S)
+    assert story.visits
+
+
 def test_peers_that_start_minutes_apart_make_one_walk():
     story = Story(5, absent=range(5), updates=3000)
     for minute, peer in enumerate([3, 1, 4, 2, 0]):

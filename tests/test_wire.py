@@ -23,7 +23,7 @@ JOURNEY = Journey(STAMP, (1, 2, 5), 8, 7, 1000, 2, 1)
 HEARTBEAT = Heartbeat(
     Claim(2, 9, STAMP),
     77,
-    (Report(1, 3, 5, frozenset({0, 2}), STAMP, 4, True, "ouch"),),
+    (Report(1, 3, 5, frozenset({0, 2}), STAMP, 4, True, "ouch", frozenset({(0, 7)})),),
     True,
     False,
     True,

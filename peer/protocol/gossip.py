@@ -88,6 +88,8 @@ class Gossip:
             del self._heard_until_s[peer]
             self._contacts[peer] = _Contact()
             self.hears -= {peer}
+            if peer in self._neighbours or peer in self._candidates:  # not a bridge left unused
+                self._membership.miss(peer)
         return silent
 
     def hurry(self) -> None:
@@ -100,6 +102,9 @@ class Gossip:
         self._choose_final_source()
         if slow != self._slow:
             self._slow, self._next_beat_s = slow, now_s
+            if not slow:  # the same news wakes the others, unless they have died in their rest
+                soon_s = now_s + self._rules.failure_timeout_s
+                self._heard_until_s = {p: min(t, soon_s) for p, t in self._heard_until_s.items()}
         routine = now_s >= self._next_beat_s
         if routine:
             beat_s = self._rules.failure_timeout_s / BEATS_PER_TIMEOUT

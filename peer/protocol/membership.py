@@ -12,6 +12,7 @@ class Membership:
         self.reports: dict[int, Report] = {}
         self.stamps: dict[int, Stamp] = {}
         self.roll_call = 0  # the latest that anyone has begun
+        self._missing: dict[int, int] = {}
         self._digest = 0
         self._view: View | None = None
         self._lead: Claim | None = None
@@ -29,8 +30,7 @@ class Membership:
     @property
     def view(self) -> View:
         if self._view is None:
-            hears = {peer: report.hears for peer, report in self.reports.items()}
-            self._view = View(self.graph, self.me, hears)
+            self._view = View(self.graph, self.me, self.reports)
         return self._view
 
     @property
@@ -52,7 +52,14 @@ class Membership:
 
     def publish(self, report: Report) -> None:
         """Replaces this peer's own report."""
-        self._put(report._replace(version=report.version + 1, stamp=self.stamps[self.me]))
+        missing = frozenset(m for m in self._missing.items() if self.reports[m[0]].version <= m[1])
+        stamp = self.stamps[self.me]
+        self._put(report._replace(version=report.version + 1, stamp=stamp, missing=missing))
+
+    def miss(self, peer: int) -> None:
+        """Notes for the next report that this peer has fallen silent."""
+        if peer in self.reports:
+            self._missing[peer] = self.reports[peer].version
 
     def merge_report(self, report: Report) -> bool:
         """Returns whether the table's entry for that peer has changed."""
@@ -88,7 +95,8 @@ class Membership:
         self.reports[report.peer] = report
         self.roll_call = max(self.roll_call, report.roll_call)
         self._digest += report.life * report.version - (known.life * known.version if known else 0)
-        if known is None or known.hears != report.hears:
+        same = known is not None and (known.hears, known.missing) == (report.hears, report.missing)
+        if not same or (self._view is not None and report.peer in self._view.missing):
             self._view = self._lead = None
         if known is None or known.life != report.life:
             self.stamps[report.peer] = report.stamp

@@ -38,10 +38,12 @@ from peer.protocol.values import (
     Verdict,
 )
 
-# In failure timeouts: how long links may take to come up after a start, bridges after a cut,
+# In failure timeouts: how long links may take to come up after a start, bridges after a cut;
+# how long a network that waits to start keeps its heartbeats fast after a change;
 # and the least and the most that a peer with a failing disk stays away.
 _WARM_UP = 0.5
 _SETTLE = 0.1
+_QUIET = 3
 _FIRST_ABSENCE = 3
 _LONGEST_ABSENCE = 360
 
@@ -81,8 +83,8 @@ class Node:
         self._ticket = 0  # of the visit or hand-off under way
         self._offers: deque[ev.Offered] = deque()
         self._saving: tuple[ev.Store, int | None] | None = None  # with the offer that it answers
-        self._roll_call = 0
-        self._called: frozenset[int] = frozenset()
+        self._asked: dict[int, int] = {}  # the roll call that each peer has to answer
+        self._settled_s: float | None = None
         self._avoid_until_s: dict[int, float] = {}
         self._getting_final: set[int] = set()
         self._troubles: dict[str, str] = {}
@@ -124,7 +126,7 @@ class Node:
             self._gossip.hurry()
         self._publish()
         may_bridge = self.rules.bridge and self.present
-        effects += self._gossip.flush(now_s, slow=self._all_have_final(), may_bridge=may_bridge)
+        effects += self._gossip.flush(now_s, slow=self._at_rest(), may_bridge=may_bridge)
         wake_at_s = min((self._gossip.wake_at_s, *(t for t in self._deadlines_s if t > now_s)))
         if self._gone:
             effects.append(ev.Exit())
@@ -184,6 +186,7 @@ class Node:
         return self.membership.lead.peer != self.me
 
     def _enter(self, phase: Phase) -> None:
+        self._settled_s = None
         if self.phase is Phase.VISITING:
             self._effects.append(ev.CancelVisit())
         self.phase = phase
@@ -202,8 +205,10 @@ class Node:
         hears = self._gossip.hears if self.present else frozenset()
         trouble = "; ".join(filter(None, self._troubles.values()))[:MAX_TROUBLE_CHARS]
         news = (hears, membership.roll_call, self._barren, trouble)
-        if news != (own.hears, own.roll_call, own.barren, own.trouble) or (
-            self.stamp.final and own.stamp != self.stamp
+        if (
+            news != (own.hears, own.roll_call, own.barren, own.trouble)
+            or (self.stamp.final and own.stamp != self.stamp)
+            or self.me in membership.view.missing
         ):
             membership.publish(
                 own._replace(
@@ -355,16 +360,21 @@ class Node:
 
     def _call_roll(self) -> None:
         membership, reach = self.membership, self._view.reach
-        if self._leaving or not self.has_quorum or not self._waited_enough():
+        if self._leaving or not self.has_quorum:
             self._enter(Phase.IDLE)
             return
-        # A newcomer's answer may date from an old call with the same number.
-        if self.phase is Phase.IDLE or not reach <= self._called:
+        if self.phase is Phase.IDLE:
+            if not self._waited_enough():
+                return
             self._enter(Phase.CALLING)
+            self._asked = {}
+        # A newcomer's answer may date from an old call, so it gets a new one. The others are not
+        # asked again: under churn, some of them would always have just died.
+        if newcomers := reach - self._asked.keys():
             membership.roll_call += 1
-            self._roll_call, self._called = membership.roll_call, reach
+            self._asked |= dict.fromkeys(newcomers, membership.roll_call)
             self._publish()
-        if all(membership.reports[peer].roll_call >= self._roll_call for peer in reach):
+        if all(membership.reports[peer].roll_call >= self._asked[peer] for peer in reach):
             self._take_walk()
 
     def _waited_enough(self) -> bool:
@@ -374,7 +384,9 @@ class Node:
         starting = not self.membership.begun and len(self._view.reach) < len(self.graph)
         warm_up_s = 0 if self._warm else _WARM_UP * timeout_s
         patience_s = self.rules.start_timeout_s if starting else warm_up_s
-        ready_s = max(self._started_s + patience_s, self._view_changed_s + _SETTLE * timeout_s)
+        if self._settled_s is None:
+            self._settled_s = self._view_changed_s + _SETTLE * timeout_s
+        ready_s = max(self._started_s + patience_s, self._settled_s)
         self._deadlines_s.append(ready_s)
         return self._now_s >= ready_s
 
@@ -399,6 +411,9 @@ class Node:
             self._ticket += 1
             self._effects.append(ev.Send(self._ticket, receiver, self.copy))
 
-    def _all_have_final(self) -> bool:
+    def _at_rest(self) -> bool:
+        """No run is under way: it is over for all within reach, or has long been awaited."""
+        if not self.membership.begun:
+            return self._now_s >= self._view_changed_s + _QUIET * self.rules.failure_timeout_s
         stamps, mine = self.membership.stamps, self.stamp
         return mine.final and all(stamps[peer] == mine for peer in self._view.reach)

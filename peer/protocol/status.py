@@ -74,7 +74,8 @@ def _reason(node: Node, state: State) -> str | None:
     reached = f"{len(node.membership.view.reach)} of {members} peers are within reach"
     needed = int(rules.quorum * members) + 1
     if not node.present:
-        return "this peer cannot store the model, and stands aside for a while; ask another"
+        cause = node.membership.own.trouble or "it is shutting down"
+        return f"this peer stands aside, so ask another: {cause}"
     match state:
         case "waiting":
             return (

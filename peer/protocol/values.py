@@ -114,6 +114,8 @@ class Report(NamedTuple):
     roll_call: int  # the latest that it has answered
     barren: bool  # its last visit made no update
     trouble: str
+    # (peer, version of its report then) for those that it has stopped hearing.
+    missing: frozenset[tuple[int, int]] = frozenset()
 
 
 class Heartbeat(NamedTuple):

@@ -4,21 +4,31 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from peer.protocol.graph import Graph, Row, explore, metropolis_row, uniform_row
+from peer.protocol.values import Report
 
 _NOBODY: frozenset[int] = frozenset()
 
 
 class View:
-    """Holds until some peer hears a different set of peers."""
+    """Holds until a report changes who is heard, or who is missing."""
 
-    def __init__(self, graph: Graph, me: int, hears: Mapping[int, frozenset[int]]) -> None:
+    def __init__(self, graph: Graph, me: int, reports: Mapping[int, Report]) -> None:
         self._graph = graph
         self._me = me
-        # A link counts only if both ends say so: a dead peer's last report vouches for nothing.
+        # Reported missing, and silent since. A live peer answers that with a new report.
+        self.missing = missing = {
+            peer
+            for report in reports.values()
+            for peer, version in report.missing
+            if peer in reports and reports[peer].version <= version
+        }
+        hears = {peer: report.hears for peer, report in reports.items()}
         self.links: dict[int, frozenset[int]] = {}
 
         def links_of(peer: int) -> frozenset[int]:
-            heard = hears.get(peer, _NOBODY)
+            # Both ends have to vouch for a link, and one of them must not be missing: or peers
+            # that die one after another would keep each other alive with their last reports.
+            heard = hears[peer] - missing if peer in missing else hears[peer]
             self.links[peer] = frozenset([p for p in heard if peer in hears.get(p, _NOBODY)])
             return self.links[peer]
 

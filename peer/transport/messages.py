@@ -41,7 +41,7 @@ def encode_journey(journey: Journey) -> pb.Journey:
 
 def _report(report: Report) -> pb.Report:
     fields = report._asdict()
-    fields.update(stamp=_stamp(report.stamp))
+    fields.update(stamp=_stamp(report.stamp), missing=dict(report.missing))
     return pb.Report(**fields)
 
 
@@ -95,7 +95,9 @@ class Decoder:
         return Receipt(verdict or Verdict.UNKNOWN, lead, printable(message.reason))
 
     def _report(self, message: pb.Report) -> Report:
-        _expect(max([message.peer, *message.hears]) < self._peers, "members' numbers")
+        _expect(
+            max([message.peer, *message.hears, *message.missing]) < self._peers, "members' numbers"
+        )
         _expect(max(message.version, message.roll_call) < _MAX_COUNT, "counters in range")
         return Report(
             peer=message.peer,
@@ -106,6 +108,7 @@ class Decoder:
             roll_call=message.roll_call,
             barren=message.barren,
             trouble=printable(message.trouble),
+            missing=frozenset(message.missing.items()),
         )
 
     def _claim(self, message: pb.Claim) -> Claim:

@@ -273,6 +273,26 @@ class Report(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MissingEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PEER_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     LIFE_FIELD_NUMBER: _builtins.int
@@ -281,6 +301,7 @@ class Report(_message.Message):
     ROLL_CALL_FIELD_NUMBER: _builtins.int
     BARREN_FIELD_NUMBER: _builtins.int
     TROUBLE_FIELD_NUMBER: _builtins.int
+    MISSING_FIELD_NUMBER: _builtins.int
     peer: _builtins.int
     version: _builtins.int
     life: _builtins.int
@@ -291,6 +312,10 @@ class Report(_message.Message):
     def hears(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def stamp(self) -> Global___Stamp: ...
+    @_builtins.property
+    def missing(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """The peers that it has stopped hearing, each with the version of its report at that time."""
+
     def __init__(
         self,
         *,
@@ -302,10 +327,11 @@ class Report(_message.Message):
         roll_call: _builtins.int = ...,
         barren: _builtins.bool = ...,
         trouble: _builtins.str = ...,
+        missing: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stamp", b"stamp"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["barren", b"barren", "hears", b"hears", "life", b"life", "peer", b"peer", "roll_call", b"roll_call", "stamp", b"stamp", "trouble", b"trouble", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["barren", b"barren", "hears", b"hears", "life", b"life", "missing", b"missing", "peer", b"peer", "roll_call", b"roll_call", "stamp", b"stamp", "trouble", b"trouble", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
