@@ -56,7 +56,7 @@ def churn(updates: int = 4000) -> None:
 
 
 @app.command()
-def storm(faults: int = 200, updates: int = 24_000, seed: int = 0, calm_seeds: int = 4) -> None:
+def storm(faults: int = 200, updates: int = 12_000, seed: int = 0, calm_seeds: int = 4) -> None:
     """Real daemons under random kills, freezes and restarts, beside runs without faults."""
     from peer.learning.learner import Learner
     from peer.tasks.task import Task

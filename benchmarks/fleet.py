@@ -105,8 +105,12 @@ class Fleet(ExitStack):
                     await asyncio.sleep(_POLL_S)
         except TimeoutError:
             exits = {number: process.poll() for number, process in self.processes.items()}
+            if status is None and exits.get(peer, 0) is None:
+                self.processes[peer].send_signal(signal.SIGABRT)  # logs where each thread stands
+                self.thaw(peer)
+                self.processes[peer].wait()
             about = f"peer-{peer} says {status}; exit statuses {exits}"
-            raise TimeoutError(f"{about}\n{self.log(peer)[-2000:]}") from None
+            raise TimeoutError(f"{about}\n{self.log(peer)[-6000:]}") from None
         return status
 
     async def finished(self, peers: Iterable[int] | None = None, timeout_s: float = 60) -> Status:
