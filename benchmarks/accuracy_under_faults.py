@@ -18,6 +18,7 @@ import typer
 from benchmarks.fleet import RWPEER, Fleet
 
 PEERS = 20
+_SETTINGS: dict[str, Any] = {"task": "fashion-mnist", "algorithm": "localized-sam", "threads": 1}
 _MOST_DOWN = 7
 _MEAN_GAP_S = 2.0
 _OUTAGE_S = (1, 25)  # on both sides of the failure timeout
@@ -34,7 +35,7 @@ def simulate(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def over_seeds(label: str, seeds: int, **settings: Any) -> None:
-    common = {"task": "fashion-mnist", "peers": PEERS, "threads": 1, "evaluations": 1}
+    common = _SETTINGS | {"peers": PEERS, "evaluations": 1}
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(simulate, [common | settings | {"seed": s} for s in range(seeds)]))
     accuracies = [100 * result["test_accuracy"] for result in results]
@@ -62,7 +63,7 @@ def storm(faults: int = 200, updates: int = 12_000, seed: int = 0, calm_seeds: i
     from peer.tasks.task import Task
 
     with tempfile.TemporaryDirectory() as root:
-        settings = {"task": "fashion-mnist", "updates": updates, "threads": 1, "seed": seed}
+        settings = _SETTINGS | {"updates": updates, "seed": seed}
         with Fleet(Path(root, "net"), PEERS, **settings) as fleet:
             asyncio.run(_storm(fleet, faults, random.Random(seed)))
             finals = {copy.weights for f in fleet.folders if (copy := f.store.load().copy)}

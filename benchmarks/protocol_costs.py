@@ -16,6 +16,7 @@ import typer
 from benchmarks.fleet import Fleet
 
 TASK = Path(__file__).parents[1] / "tests" / "tiny_task.py"
+_SETTINGS = {"task": str(TASK), "algorithm": "localized-sam", "threads": 1}
 app = typer.Typer()
 
 
@@ -31,7 +32,7 @@ def measure(
 
     with (
         tempfile.TemporaryDirectory() as root,
-        Fleet(Path(root, "net"), peers, task=str(TASK), threads=1, **settings) as fleet,
+        Fleet(Path(root, "net"), peers, **_SETTINGS, **settings) as fleet,
     ):
         asyncio.run(run(fleet))
 

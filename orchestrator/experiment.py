@@ -72,7 +72,7 @@ class Experiment:
         write_durably(self.folder.path / files.METRICS_FILE, _metric_lines(records))
 
     def _finish(self, outcome: Outcome) -> dict[str, Any]:
-        path, (journey, weights) = self.folder.path, outcome.final
+        path, (journey, weights, _) = self.folder.path, outcome.final
         seconds, updates = self.journal.seconds, journey.stamp.updates
         export_model(outcome.final, self.learner.layout, path / files.MODEL_FILE)
         try:

@@ -1,17 +1,20 @@
 """`rwpeer simulate`: the same walk in one process, without sockets."""
 
+import contextlib
 from functools import partial
 
 from orchestrator.experiment import Experiment, Outcome
 from orchestrator.journal import recorded_visit
-from orchestrator.virtual.network import VirtualNetwork
+from orchestrator.virtual.disk import VirtualDisk
+from orchestrator.virtual.network import Carrier, VirtualNetwork
 from peer.errors import RunError
 from peer.learning.learner import Trained, VisitError
 from peer.protocol import events as ev
-from peer.protocol.graph import draw
 from peer.protocol.node import Node
 from peer.protocol.status import status_of
 from peer.protocol.values import Copy, Journey
+from peer.protocol.walks import next_peer
+from peer.wire.codec import LacksBaseError
 
 _PATIENCE_TIMEOUTS = 100
 
@@ -29,30 +32,52 @@ def _visit(experiment: Experiment, peer: int, visit: ev.Visit) -> Trained:
     return trained
 
 
+def _carrier(experiment: Experiment) -> Carrier:
+    """Codes every hop as the daemons do. Decoding it would only give the same bits again."""
+    codecs = [experiment.learner.codec(VirtualDisk()) for _ in experiment.plan.graph.names]
+
+    def carry(sender: int, receiver: int, copy: Copy) -> tuple[Copy, int]:
+        for packet in codecs[sender].packets(receiver, copy):
+            with contextlib.suppress(LacksBaseError):
+                codecs[receiver].base(sender, packet.label)
+                break
+        for end, other in ((sender, receiver), (receiver, sender)):
+            codecs[end].remember(other, packet.label, packet.arriving.weights)
+            codecs[end].settle(other, packet.label)
+        return packet.arriving, len(packet.payload)
+
+    return carry
+
+
 def _undisturbed(experiment: Experiment) -> Outcome:
     """Without faults the protocol comes down to this loop, whatever the number of peers."""
     graph, rules = experiment.plan.graph, experiment.plan.settings.rules
-    journey, weights = Journey.start(len(graph)), experiment.learner.initial
+    copy, carry = Copy(Journey.start(len(graph)), experiment.learner.initial), _carrier(experiment)
     local_states: dict[int, bytes] = {}
     troubles: dict[str, str] = {}
     peer = 0
     while True:
-        steps = rules.steps_after(journey.stamp.updates)
-        visit = ev.Visit(0, Copy(journey, weights), local_states.get(peer, b""), steps)
+        journey, samples = copy.journey, experiment.learner.shard_sizes[peer]
+        visit = ev.Visit(0, copy, local_states.get(peer, b""), rules.visit_steps(journey, samples))
         try:
-            weights, local_states[peer], _ = _visit(experiment, peer, visit)
-            troubles.pop(graph.names[peer], None)
+            trained = _visit(experiment, peer, visit)
         except VisitError as error:
-            steps, troubles[graph.names[peer]] = 0, str(error)
+            troubles[graph.names[peer]] = str(error)
             if len(troubles) == len(graph):
                 raise RunError(f"The visit fails on every peer: {error}") from None
-        journey = journey.after_visit(peer, steps)
+            copy = copy._replace(journey=(journey := journey.after_visit(peer, 0)))
+        else:
+            troubles.pop(graph.names[peer], None)
+            journey = journey.after_visit(peer, visit.steps, samples, trained.gradient_norm)
+            copy = Copy(journey, trained.weights, trained.grain)
+            local_states[peer] = trained.local_state
         if journey.stamp.updates == rules.updates:
-            experiment.journal.write("final_sent", size_bytes=(len(graph) - 1) * len(weights))
-            return Outcome(Copy(journey, weights), troubles)
-        holder, peer = peer, draw(graph.rows[peer], rules.seed, journey.turn)
+            experiment.journal.write("final_sent", size_bytes=(len(graph) - 1) * len(copy.weights))
+            return Outcome(copy, troubles)
+        holder, peer = peer, next_peer(rules, graph.rows[peer], peer, graph.weights, journey)
         if peer != holder:
-            journey = journey.after_hop(len(weights))
+            copy, size_bytes = carry(holder, peer, copy._replace(journey=journey.after_hop(holder)))
+            copy = copy._replace(journey=copy.journey.after_sending(size_bytes))
 
 
 def _with_outages(experiment: Experiment) -> Outcome:
@@ -68,12 +93,13 @@ def _with_outages(experiment: Experiment) -> Outcome:
             trained = _visit(experiment, peer, visit)
         except VisitError as error:
             return ev.VisitFailed(visit.ticket, str(error))
-        return ev.Visited(visit.ticket, trained.weights, trained.local_state)
+        return trained.as_event(visit)
 
     rules = settings.rules._replace(max_visit_restarts=None)
     network = VirtualNetwork(
         graph, rules, experiment.learner.initial, train, settings.simulated_update_s, settings.seed
     )
+    network.carry, network.shard_sizes = _carrier(experiment), experiment.learner.shard_sizes
 
     def nodes() -> list[Node]:
         return [host.node for host in network.hosts if host.node]
@@ -89,7 +115,9 @@ def _with_outages(experiment: Experiment) -> Outcome:
     )
 
     began_s = progress_s = network.now_s
-    visit_s = settings.local_steps * settings.simulated_update_s
+    sizes = experiment.learner.shard_sizes
+    longest_steps = settings.local_steps * max(sizes) * len(sizes) / sum(sizes)
+    visit_s = longest_steps * settings.simulated_update_s
     patience_s = outages.longest_wait_s + _PATIENCE_TIMEOUTS * (
         settings.failure_timeout_s + visit_s
     )

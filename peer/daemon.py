@@ -44,7 +44,10 @@ class Daemon:
         self._names, self._store = folder.graph.names, folder.store
         self._terms = Terms(folder, learner.layout)
         decoder = Decoder(len(self._names), self._rules.updates)
-        self._caller = Caller(folder.keys(), self._terms, decoder, self._rules.failure_timeout_s)
+        self._codec = learner.codec(folder.disk)
+        self._caller = Caller(
+            folder.keys(), self._terms, decoder, self._codec, self._rules.failure_timeout_s
+        )
         self._links: dict[int, Link] = {}
         self._tickets = itertools.count()
         self._offers: dict[int, asyncio.Future[Receipt]] = {}
@@ -59,8 +62,9 @@ class Daemon:
         self._ended: asyncio.Future[None] = self._loop.create_future()
         saved, damage = self._restore()
         graph, me = self._folder.graph, self._folder.me
-        self._node = Node(graph, me, self._rules, saved, secrets.randbits(64), self._loop.time())
-        servicer = Servicer(self._folder, self._terms, self._learner.check, self)
+        samples, entropy = self._learner.shard_sizes[me], secrets.randbits(64)
+        self._node = Node(graph, me, self._rules, samples, saved, entropy, self._loop.time())
+        servicer = Servicer(self._folder, self._terms, self._codec, self)
         self._server = await start_server(self._folder, servicer)
         _log.info("listening on %s at %d updates", self._folder.config.listen, self._node.stamp[0])
         self._dispatch(ev.Noticed("damage", damage))
@@ -114,7 +118,7 @@ class Daemon:
     def status(self) -> Status:
         if state_of(self._node) != "finished":
             return status_of(self._node)
-        journey, weights = self._node.copy
+        journey, weights, _ = self._node.copy
         if self._final_sha256 is None or self._final_sha256[0] != journey:
             self._final_sha256 = (journey, self._learner.layout.sha256(weights))
         return status_of(self._node, self._final_sha256[1])
@@ -182,7 +186,8 @@ class Daemon:
     def _link(self, peer: int) -> Link:
         if peer not in self._links:
             member = self._folder.config.members[peer]
-            self._links[peer] = Link(self._caller, member, partial(self._notice, member.name))
+            notice = partial(self._notice, member.name)
+            self._links[peer] = Link(self._caller, peer, member, notice)
         return self._links[peer]
 
     def _notice(self, name: str, text: str) -> None:
@@ -210,7 +215,7 @@ class Daemon:
             _log.info(
                 "trained to %d of %d updates, loss %.4f", updates, self._rules.updates, trained.loss
             )
-            self._dispatch(ev.Visited(visit.ticket, trained.weights, trained.local_state))
+            self._dispatch(trained.as_event(visit))
 
     async def _send(self, send: ev.Send) -> None:
         receipt, size_bytes = await self._link(send.receiver).hand_off(send.copy)

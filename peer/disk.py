@@ -9,10 +9,12 @@ from typing import Protocol
 class Disk(Protocol):
     """One flat folder. Nothing is durable until both the file and the folder are synced."""
 
+    def names(self) -> list[str]: ...
     def read(self, name: str) -> bytes | None: ...
     def write(self, name: str, parts: Iterable[bytes]) -> None: ...
     def sync(self, name: str) -> None: ...
     def rename(self, old: str, new: str) -> None: ...
+    def remove(self, name: str) -> None: ...
     def sync_folder(self) -> None: ...
 
 
@@ -23,6 +25,9 @@ class FolderDisk:
     def __str__(self) -> str:
         return str(self._folder)
 
+    def names(self) -> list[str]:
+        return [path.name for path in self._folder.glob("*")]
+
     def read(self, name: str) -> bytes | None:
         try:
             return (self._folder / name).read_bytes()
@@ -31,7 +36,7 @@ class FolderDisk:
 
     def write(self, name: str, parts: Iterable[bytes]) -> None:
         if not self._folder.exists():
-            self._folder.mkdir()
+            self._folder.mkdir(exist_ok=True)
             self.sync("..")
         path = self._folder / name
         try:
@@ -50,6 +55,9 @@ class FolderDisk:
 
     def rename(self, old: str, new: str) -> None:
         (self._folder / old).replace(self._folder / new)
+
+    def remove(self, name: str) -> None:
+        (self._folder / name).unlink(missing_ok=True)
 
     def sync_folder(self) -> None:
         self.sync(".")

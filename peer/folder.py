@@ -97,8 +97,12 @@ class PeerFolder:
         return self.graph.names.index(self.config.name)
 
     @property
+    def disk(self) -> FolderDisk:
+        return FolderDisk(self.path / STATE_FOLDER)
+
+    @property
     def store(self) -> StateStore:
-        return StateStore(FolderDisk(self.path / STATE_FOLDER), self.config.run)
+        return StateStore(self.disk, self.config.run)
 
     def keys(self) -> Keys:
         files = [self.path / name for name in (AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE)]

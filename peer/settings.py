@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
@@ -13,11 +13,14 @@ from peer.protocol.values import Rules
 MAX_PEERS = 4096
 BUILT_IN_TASKS = ("digits", "fashion-mnist", "cifar10", "cifar100")
 BUILT_IN_TOPOLOGIES = ("ring", "expander", "exponential", "chord", "complete")
-# The paper's learning rate is too small for a run of seconds.
-_TASK_DEFAULTS = {"digits": {"updates": 600, "learning_rate": 0.01, "batch_size": 32}}
+PAPERS, TUNED = "localized-sam", "localized-sam-tuned"
+_PAPERS_DEFAULTS = {"local_steps": 5, "learning_rate": 0.001, "codec": "none", "walk": "markov"}
+_DIGITS_DEFAULTS = {"updates": 600, "batch_size": 32}
 OUTAGE_SETTINGS = ("offline_share", "mean_down_s", "mean_up_s", "outages")
 _PARTITION_RANGES = {"dirichlet": (1e-3, 1e6), "similarity": (0.0, 100.0)}
 
+Walk = Literal["markov", "non-backtracking", "self-repellent"]
+WALKS = get_args(Walk)
 Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(ge=1, le=10**12)]
 
@@ -43,20 +46,31 @@ class Settings(BaseModel):
     shares: tuple[Positive, ...] | None = Field(
         None, description="Each peer's weight in the visits, such as 1,1,2,4. Equal if not given."
     )
+    walk: Walk = Field(
+        "non-backtracking", description="non-backtracking, self-repellent, or the paper's: markov."
+    )
 
-    algorithm: Literal["localized-sam"] = Field("localized-sam", description="The optimizer.")
+    algorithm: Literal["localized-sam-tuned", "localized-sam"] = Field(
+        "localized-sam-tuned",
+        description=f"{TUNED}, or the paper's {PAPERS} with the paper's K, step, walk and codec.",
+    )
     updates: Count = Field(4000, description="The run's length (600 for digits).")
-    local_steps: Count = Field(5, description="K: updates per visit.")
+    local_steps: Count = Field(8, description="K: updates per visit, on average.")
     rho: float = Field(0.05, ge=0, description="The radius of SAM's ascent.")
-    learning_rate: Positive = Field(0.001, description="The step size (0.01 for digits).")
-    damping: Positive = Field(1e-5, description="Added to v under the root: the paper's delta.")
+    learning_rate: Positive = Field(0.033, description="The step, relative to the weights' size.")
+    damping: Positive = Field(1e-5, description=f"For {PAPERS}: delta, added to v under the root.")
     second_moment: Literal["sum", "average"] = Field(
-        "sum", description="v as the paper's sum of squared gradients, or as Adam's average."
+        "sum", description=f"For {PAPERS}: v as a sum of squared gradients, or Adam's average."
     )
     batch_size: Count = Field(128, description="Samples per update (32 for digits).")
     seed: int = Field(0, ge=0, lt=2**32, description="Fixes the model, data, graph and walk.")
     evaluations: int = Field(10, ge=1, description="How often `run` and `simulate` test the model.")
-    codec: Literal["none"] = Field("none", description="none sends the exact weights.")
+    codec: Literal["none", "delta"] = Field(
+        "delta", description="none sends the exact weights, delta their rounded change."
+    )
+    coarseness: float = Field(
+        3, gt=0, le=10, description="delta's rounding step, in units of a visit's change."
+    )
 
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="auto is bfloat16 where the hardware has it."
@@ -103,7 +117,15 @@ class Settings(BaseModel):
             elif isinstance(value, bool) and field and field.annotation is not bool:
                 raise ValueError(f"'{key}' cannot be true or false")
             values[key] = value
-        return _TASK_DEFAULTS.get(str(values.get("task", "digits")), {}) | values
+        of_task = _DIGITS_DEFAULTS if values.get("task", "digits") == "digits" else {}
+        return of_task | (_PAPERS_DEFAULTS if values.get("algorithm") == PAPERS else {}) | values
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        for key in ("damping", "second_moment") if self.algorithm == TUNED else ():
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"'{key}' is a setting of {PAPERS}, not of {TUNED}.")
+        return self
 
     @field_validator("task")
     @classmethod
@@ -133,7 +155,8 @@ class Settings(BaseModel):
 
     @property
     def rules(self) -> Rules:
-        return Rules(**self.model_dump(include=set(Rules._fields)))
+        by_size = self.algorithm == TUNED and self.shares is None
+        return Rules(**self.model_dump(include=set(Rules._fields)), steps_by_size=by_size)
 
     def shared(self) -> dict[str, Any]:
         """What all peers have to agree on. The rest may differ from host to host."""

@@ -31,7 +31,7 @@ class StateStore:
         self._run = run
 
     def commit(self, store: Store, layout: bytes) -> None:
-        sections = [layout, store.copy.weights, store.local_state or b""]
+        sections = [layout, store.copy.weights, store.local_state or b"", store.copy.grain]
         journey = store.copy.journey
         header = {
             "format": STATE_FORMAT,
@@ -57,8 +57,8 @@ class StateStore:
             if hashlib.sha256(body).digest() != content[-_DIGEST_BYTES:]:
                 damaged.append(name)
                 continue
-            journey, (layout, weights, local_state) = self._parse(content)
-            copies.append(Copy(journey, weights))
+            journey, (layout, weights, local_state, grain) = self._parse(content)
+            copies.append(Copy(journey, weights, grain))
         newest = max(copies, key=lambda copy: copy.journey.stamp, default=None)
         return Saved(newest, local_state, layout, damaged)
 
@@ -81,5 +81,6 @@ class StateStore:
             sections.append(content[offset : offset + size_bytes])
             offset += size_bytes
         fields = header["journey"]
-        fields.update(stamp=Stamp(**fields["stamp"]), visits=tuple(fields["visits"]))
+        fields.update({key: tuple(fields[key]) for key in ("visits", "skips")})
+        fields.update(stamp=Stamp(**fields["stamp"]))
         return Journey(**fields), sections

@@ -10,7 +10,13 @@ from benchmarks.fleet import RWPEER
 from peer.text_files import read_toml
 
 TINY_TASK = Path(__file__).with_name("tiny_task.py")
-FAST_FAULTS = {"task": str(TINY_TASK), "failure_timeout_s": 1, "threads": 1, "updates": 200}
+FAST_FAULTS = {
+    "task": str(TINY_TASK),
+    "failure_timeout_s": 1,
+    "threads": 1,
+    "updates": 200,
+    "local_steps": 5,
+}
 
 
 def rwpeer(*arguments, status=0, **options):

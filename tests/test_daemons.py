@@ -181,10 +181,10 @@ async def test_memory_files_and_folder_stay_flat(make_fleet):
     for hops in (300, 1500):
         await fleet.until(0, lambda status, hops=hops: status["hops"] >= hops, timeout_s=120)
         await fleet.hold_at(1)
-        files = sorted(path.name for path in (fleet.folders[0].path / "state").iterdir())
+        files = sorted(path.name[:9] for path in (fleet.folders[0].path / "state").iterdir())
         readings.append((process.memory_info().rss, process.num_fds(), files))
         fleet.switch("hold", on=False)
     (rss_before, fds_before, _), (rss, fds, files) = readings
     assert rss - rss_before < 4 * 2**20
     assert fds <= fds_before + 1  # a status call may still be closing
-    assert files == ["arrival", "visit"]
+    assert files in (["arrival", *["reference"] * count, "visit"] for count in (1, 2))

@@ -14,7 +14,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from benchmarks.fleet import Fleet
 from orchestrator.certificates import Authority
+from peer.learning.learner import Learner
 from peer.protocol.values import Journey
+from peer.tasks.task import Task
 from peer.transport import terms as terms_module
 from peer.transport.channels import dial
 from peer.transport.generated import rwpeer_pb2 as pb
@@ -31,7 +33,7 @@ PEERS = 7
 LAYOUT = layout_of(tiny_task.model().state_dict())
 WEIGHTS = pack(tiny_task.model().state_dict(), LAYOUT)
 NOT_FINITE = WEIGHTS[:-4] + struct.pack("<f", float("nan"))
-JOURNEY = Journey.start(PEERS).after_visit(1, 5).after_hop(len(WEIGHTS))
+JOURNEY = Journey.start(PEERS).after_visit(1, 5).after_hop(1)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +64,7 @@ def header(fleet, payload=WEIGHTS, journey=JOURNEY, **changes):
         "hello": Terms(fleet.folders[1], LAYOUT).hello,
         "journey": encode_journey(journey),
         "size_bytes": len(payload),
-        "payload_sha256": hashlib.sha256(payload).digest(),
+        "weights_sha256": hashlib.sha256(payload).digest(),
     }
     return pb.Parcel(header=pb.Header(**fields | changes))
 
@@ -140,7 +142,7 @@ async def test_another_protocol_version_is_named(fleet, monkeypatch):
     ("changes", "chunks", "cause"),
     [
         ({"size_bytes": 2**40}, [], "1099511627776 bytes for a model of 404"),
-        ({"payload_sha256": bytes(100_000)}, [], "a header of up to"),
+        ({"weights_sha256": bytes(100_000)}, [], "a header of up to"),
         ({"journey": Journey.start(3)}, [], "a visit count for each member"),
         ({"journey": JOURNEY.after_visit(1, 999)}, [], "updates within the run"),
         ({}, [WEIGHTS + b"!"], "a chunk of 405 bytes"),
@@ -158,6 +160,18 @@ async def test_a_bad_transfer_is_refused_with_its_cause(fleet, changes, chunks, 
         )
     assert answer.verdict == pb.Receipt.REFUSED
     assert cause in answer.reason
+
+
+async def test_a_difference_needs_its_base_and_has_to_be_sound(fleet):
+    settings = fleet.folders[0].config.settings
+    initial = Learner(Task(settings.task, None, fleet.folders[0].path), settings, PEERS).initial
+    async with channel_as(fleet) as channel:
+        answer = await verdict(channel, header(fleet, b"rubbish", base_sha256=bytes(32)))
+        assert answer.verdict == pb.Receipt.LACKS_BASE
+        known = header(fleet, b"rubbish", base_sha256=hashlib.sha256(initial).digest())
+        answer = await verdict(channel, known, pb.Parcel(chunk=b"rubbish"))
+    assert answer.verdict == pb.Receipt.REFUSED
+    assert "does not expand" in answer.reason
 
 
 @pytest.mark.parametrize("compression", [None, grpc.Compression.Gzip])

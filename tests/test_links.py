@@ -1,5 +1,9 @@
 """Real daemons over links that a proxy cuts, throttles and counts."""
 
+import shutil
+
+import pytest
+
 from tests.helpers import eventually
 from tests.proxy import proxy_every_link
 
@@ -8,14 +12,16 @@ PAYLOAD_BYTES = BALLAST_BYTES + 404
 
 
 async def proxied(make_fleet, peers, ballast=True, **settings):
-    fleet = make_fleet(peers, **settings)
+    fleet = make_fleet(peers, **{"codec": "none"} | settings)
     for folder in fleet.folders if ballast else []:
         (folder.path / "ballast").write_text(str(BALLAST_BYTES))
     return fleet, await proxy_every_link(fleet)
 
 
 async def test_only_the_weights_cross_the_wire(make_fleet):
-    fleet, proxies = await proxied(make_fleet, 2, updates=50, failure_timeout_s=10)
+    fleet, proxies = await proxied(
+        make_fleet, 2, updates=50, failure_timeout_s=10, algorithm="localized-sam"
+    )
     for folder in fleet.folders:  # trained, so that the optimizer's state is as large
         task = folder.path / "tiny_task.py"
         trained = 'net.ballast = nn.Parameter(torch.rand(int((HERE / "ballast").read_text()) // 4))'
@@ -30,6 +36,43 @@ async def test_only_the_weights_cross_the_wire(make_fleet):
     on_the_wire = sum(proxy.forwarded_bytes for proxy in proxies.values())
     assert 1 < on_the_wire / (10 * PAYLOAD_BYTES) < 1.01  # nine hops, and the final model
     assert (fleet.folders[0].path / "state" / "visit").stat().st_size > 2 * BALLAST_BYTES
+
+
+async def coded(make_fleet, peers, **settings):
+    """A trained model of about a megabyte, under the delta codec."""
+    fleet, proxies = await proxied(make_fleet, peers, False, codec="delta", **settings)
+    for folder in fleet.folders:
+        task = folder.path / "tiny_task.py"
+        layers = "nn.Linear(8, 500), nn.Linear(500, 500), nn.Linear(500, 3)"
+        task.write_text(task.read_text().replace("nn.Linear(8, 3)", layers))
+    return fleet, proxies
+
+
+async def test_coded_hops_count_the_bytes_that_cross_the_wire(make_fleet):
+    fleet, proxies = await coded(make_fleet, 2, updates=100, failure_timeout_s=10)
+    fleet.start()
+    final = await fleet.finished()
+    model_bytes = len(fleet.folders[0].store.load().copy.weights)
+    on_the_wire = sum(proxy.forwarded_bytes for proxy in proxies.values()) - model_bytes
+    assert 1 < on_the_wire / final["bytes_sent"] < 1.04
+    assert final["bytes_sent"] < 19 * model_bytes / 10
+    assert all(len(list(folder.path.glob("state/reference-*"))) == 1 for folder in fleet.folders)
+
+
+@pytest.mark.parametrize("harm", ["wiped", "garbled"])
+async def test_a_harmed_reference_is_got_round_within_the_hand_off(make_fleet, harm):
+    fleet, _ = await coded(make_fleet, 2, updates=60, failure_timeout_s=10)
+    fleet.switch("hold", 1)
+    fleet.start()
+    await eventually(lambda: (fleet.folders[1].path / "held").exists())
+    state = fleet.folders[0].path / "state"
+    (reference,) = state.glob("reference-*")
+    reference.write_bytes(bytes(reference.stat().st_size))
+    if harm == "wiped":
+        shutil.rmtree(state)
+    fleet.switch("hold", on=False)
+    final = await fleet.finished()
+    assert (final["hops"], final["reroutes"], final["takeovers"]) == (11, 0, 0)
 
 
 async def test_a_transfer_of_many_timeouts_completes_while_bytes_move(make_fleet):

@@ -20,7 +20,7 @@ TIMEOUT_S = Settings().failure_timeout_s
 
 class Story(Watcher):
     def __init__(self, peers, absent=(), visit_s=1.0, **settings):
-        settings = Settings(peers=peers, **{"updates": 10**6} | settings)
+        settings = Settings(peers=peers, **{"updates": 10**6, "local_steps": 5} | settings)
         self.promises = Promises(peers)
         self.net = self.promises.network = VirtualNetwork(
             build_graph(settings),

@@ -1,5 +1,6 @@
 """`run` and `simulate`, from the command line."""
 
+import math
 import os
 import resource
 import signal
@@ -24,7 +25,7 @@ SAME_IN_BOTH = [
     "reroutes",
     "takeovers",
 ]
-TINY_MODEL_BYTES = 4 * (40 + 32 + 27) + 8
+WIDE_MODEL_BYTES = 4 * (400 + 320 + 243) + 8
 
 
 def assert_same(one, other):
@@ -62,11 +63,13 @@ def test_with_no_argument_four_peers_learn_digits(tmp_path):
     (out,) = tmp_path.glob("runs/*")
     result = result_of(out)
     assert result["test_accuracy"] >= 0.95
-    assert result["bytes_sent"] == result["hops"] * 4 * 9930  # the parameters, in float32
+    assert 0 < result["bytes_sent"] < result["hops"] * 4 * 9930 / 10  # of the weights in float32
     assert result["final_bytes_sent"] == 3 * 4 * 9930
-    assert result["relative_communication"] == 119 / 600
+    assert result["relative_communication"] == 74 / 600
     assert Counter(visit["peer"] for visit in records_of(out, "visit")) == result["visits"]
-    assert [r["updates"] for r in records_of(out, "evaluation")] == list(range(60, 601, 60))
+    assert [r["updates"] for r in records_of(out, "evaluation")] == [
+        8 * math.ceil(mark / 8) for mark in range(60, 601, 60)
+    ]
     assert all(word in done.stderr for word in ("at peer-", "loss", "accuracy", "sent", "left"))
 
     check = textwrap.dedent(done.stdout.partition("To load it:")[2]) + (
@@ -91,20 +94,28 @@ def test_with_no_argument_four_peers_learn_digits(tmp_path):
     assert len(contents(out)) == len(before) - 1
 
 
-def test_run_and_simulate_agree_with_stays_empty_peers_and_a_short_last_visit(tmp_path, task):
+@pytest.mark.parametrize(
+    "how", ["--algorithm=localized-sam", "--walk=non-backtracking", "--walk=self-repellent"]
+)
+def test_run_and_simulate_agree_with_stays_empty_peers_and_a_short_last_visit(tmp_path, task, how):
+    task.write_text(task.read_text().replace("8", "80"))  # large enough for the codec
     (tmp_path / "edges").write_text("0 1\n1 2\n2 0\n2 3\n3 4\n4 5\n")
     flags = ["--task", task, "--topology", tmp_path / "edges", "--partition", "dirichlet:0.01"]
     for command in ("run", "simulate"):
-        done = rwpeer(command, *flags, "--updates", 403, "--out", tmp_path / command)
+        done = rwpeer(command, *flags, how, "--updates", 403, "--out", tmp_path / command)
     assert_same(tmp_path / "run", tmp_path / "simulate")
     result = result_of(tmp_path / "run")
-    assert (result["updates"], sum(result["visits"].values())) == (403, 81)
-    assert result["bytes_sent"] == result["hops"] * TINY_MODEL_BYTES
+    assert result["updates"] == 403
+    if "algorithm" in how:
+        assert sum(result["visits"].values()) == 81
+        assert result["bytes_sent"] == result["hops"] * WIDE_MODEL_BYTES
+    else:
+        assert result["bytes_sent"] < result["hops"] * WIDE_MODEL_BYTES / 2
     assert f"has not seen the data of {result['unseen'][0]}" in done.stdout
 
 
 def test_a_run_interrupted_in_any_way_ends_where_simulate_does(tmp_path, task, start_run):
-    flags, out = ["--task", task, "--peers", 5, "--updates", 1500], tmp_path / "run"
+    flags, out = ["--task", task, "--peers", 5, "--updates", 1200], tmp_path / "run"
     rwpeer("simulate", *flags, "--out", tmp_path / "simulate")
     (task.parent / "slow").touch()
     interruptions = [
@@ -131,7 +142,7 @@ def test_a_run_interrupted_in_any_way_ends_where_simulate_does(tmp_path, task, s
     (task.parent / "slow").unlink()
     rwpeer("run", *flags, "--out", out)
     assert_same(out, tmp_path / "simulate")
-    assert [visit["updates"] for visit in records_of(out, "visit")] == list(range(5, 1501, 5))
+    assert [visit["updates"] for visit in records_of(out, "visit")] == list(range(8, 1201, 8))
 
 
 def test_a_run_outlives_one_of_its_daemons(tmp_path, task, start_run):
@@ -208,7 +219,7 @@ def test_staged_outages_are_survived_and_counted(tmp_path, task, command):
     flags += " --simulated-update-s 0.02 --outages peer-0@0.02"
     done = rwpeer(command, "--task", task, *flags.split(), "--out", tmp_path / "out")
     result = result_of(tmp_path / "out")
-    assert (result["updates"], sum(result["visits"].values())) == (400, 80)
+    assert (result["updates"], sum(result["visits"].values())) == (400, 50)
     assert result["visits"]["peer-0"] <= 3
     assert result["reroutes"] > 0
     assert (
@@ -219,6 +230,7 @@ def test_staged_outages_are_survived_and_counted(tmp_path, task, command):
 def test_simulated_outages_repeat_exactly_and_count_what_a_death_costs(tmp_path, task):
     # The first visit ends after 5 s, and its successor dies two updates into the second.
     flags = "--peers 3 --updates 50 --simulated-update-s 1 --outages peer-1@7.5-60,peer-2@7.5-9"
+    flags += " --local-steps 5"
     for name in "ab":
         rwpeer("simulate", "--task", task, *flags.split(), "--out", tmp_path / name)
     assert_same(tmp_path / "a", tmp_path / "b")

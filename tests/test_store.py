@@ -12,9 +12,9 @@ from peer.protocol.events import Store
 from peer.protocol.values import Copy, Journey
 from peer.store import Saved, StateStore
 
-ARRIVED = Copy(Journey.start(2).after_hop(7), b"arrived\n")
-VISITED = Copy(ARRIVED.journey.after_visit(1, 5), b"visited")
-RETURNED = Copy(VISITED.journey.after_hop(7).after_hop(7), b"returned")
+ARRIVED = Copy(Journey.start(2).after_hop(0), b"arrived\n")
+VISITED = Copy(ARRIVED.journey.after_visit(1, 5), b"visited", b"grain")
+RETURNED = Copy(VISITED.journey.after_hop(0).after_hop(0), b"returned")
 
 
 @pytest.fixture(params=["real", "virtual"])

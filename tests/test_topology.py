@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from orchestrator.hosts import read_hosts
 from orchestrator.topology import build_graph, second_eigenvalue, transition_matrix
 from peer.errors import UserError
-from peer.protocol.graph import draw, explore
-from peer.settings import BUILT_IN_TOPOLOGIES, Settings
+from peer.protocol.graph import explore
+from peer.settings import BUILT_IN_TOPOLOGIES, WALKS, Settings
+from tests.test_walks import walk
 
 LOLLIPOP = "0 1\n1 2\n2 0\n2 3\n3 4\n"
 
@@ -78,9 +79,9 @@ def test_the_walk_visits_by_the_stationary_distribution(from_edges, settings, ex
     matrix = transition_matrix(graph)
     np.testing.assert_allclose(stationary(matrix), expected)
     assert second_eigenvalue(graph) == pytest.approx(sorted(abs(np.linalg.eigvals(matrix)))[-2])
-    peer, turns = 0, 60_000
-    walk = [peer := draw(graph.rows[peer], seed=1, turn=turn) for turn in range(turns)]
-    np.testing.assert_allclose(np.bincount(walk) / turns, expected, atol=0.015)
+    for kind in WALKS:
+        visits = np.bincount(walk(graph, kind, turns=30_000))
+        np.testing.assert_allclose(visits / visits.sum(), expected, atol=0.02, err_msg=kind)
 
 
 @pytest.mark.parametrize(

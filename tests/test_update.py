@@ -24,6 +24,7 @@ MLP = """
 def model(): return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3))
 def train_data(data): return TensorDataset(torch.randn(64, 5), torch.randint(3, (64,)))
 """
+ALGORITHMS = ["localized-sam", "localized-sam-tuned"]
 DEVICES = [
     "cpu",
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
@@ -32,7 +33,12 @@ DEVICES = [
 
 def make_learner(tmp_path, source, peers=2, **settings):
     (tmp_path / "task.py").write_text(HEAD + source)
-    defaults = {"task": str(tmp_path / "task.py"), "batch_size": 8, "device": "cpu"}
+    defaults = {
+        "task": str(tmp_path / "task.py"),
+        "batch_size": 8,
+        "device": "cpu",
+        "algorithm": "localized-sam",
+    }
     settings = Settings(**defaults | {"precision": "float32"} | settings)
     learner = Learner(Task(settings.task, None), settings, peers)
     return learner, learner.task._module
@@ -70,7 +76,7 @@ def test_a_walk_is_algorithm_3_with_v_kept_by_each_peer(tmp_path, device, rho, s
     w = as_vector(learner, weights)
     v, counts = {0: np.zeros_like(w), 1: np.zeros_like(w)}, {0: 0, 1: 0}
     for turn, peer in enumerate([0, 1, 0, 0, 1]):
-        weights, states[peer], _ = visit(learner, peer, weights, states[peer], turn)
+        weights, states[peer], *_ = visit(learner, peer, weights, states[peer], turn)
         for inputs, labels in task.seen[-5:]:
             x, y = inputs.double().cpu().numpy(), labels.cpu().numpy()
             ascent = mlp_gradient(w, x, y)
@@ -88,6 +94,7 @@ def test_a_walk_is_algorithm_3_with_v_kept_by_each_peer(tmp_path, device, rho, s
 def test_the_defaults_are_the_papers():
     settings = Settings(task="cifar10", algorithm="localized-sam")
     assert (settings.learning_rate, settings.damping) == (0.001, 1e-5)
+    assert (settings.codec, settings.walk) == ("none", "markov")
     assert (settings.local_steps, settings.rho, settings.second_moment) == (5, 0.05, "sum")
 
 
@@ -134,7 +141,8 @@ def test_a_peer_trains_on_its_own_samples_only(tmp_path):
     assert len({*first, *second}) == 64
 
 
-def test_ordinary_but_awkward_models_train(tmp_path):
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_ordinary_but_awkward_models_train(tmp_path, algorithm):
     source = """
 class Net(nn.Module):
     def __init__(self):
@@ -149,15 +157,18 @@ model = Net
 def train_data(data): return [{"image": torch.randn(2, 4, 4), "word": i % 3} for i in range(20)]
 def loss(model, batch): return model(batch).square().mean()
 """
-    learner, _ = make_learner(tmp_path, source, precision="auto")
+    learner, _ = make_learner(tmp_path, source, precision="auto", algorithm=algorithm)
     before, after = (unpack(w, learner.layout) for w in (learner.initial, visit(learner).weights))
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {"conv.weight", "conv.bias", "words.weight"}
 
 
-def test_a_zero_gradient_moves_nothing(tmp_path):
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_zero_gradient_moves_nothing(tmp_path, algorithm):
     learner, _ = make_learner(
-        tmp_path, MLP + "def loss(model, batch): return 0 * model(batch[0]).sum()"
+        tmp_path,
+        MLP + "def loss(model, batch): return 0 * model(batch[0]).sum()",
+        algorithm=algorithm,
     )
     assert visit(learner).weights == learner.initial
 

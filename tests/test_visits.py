@@ -6,7 +6,7 @@ import pytest
 from peer.learning.learner import Trained, VisitError
 from peer.visits import VisitRunner
 
-DONE = Trained(b"w", b"v", 0.0)
+DONE = Trained(b"weights", b"state", b"grain", 1.0, 0.5)
 
 
 async def test_a_hung_visit_fails_and_the_peer_recovers_when_it_ends():

@@ -21,6 +21,7 @@ _PANELS = {
     "failure_timeout_s": "Faults",
     "offline_share": "Staged outages (run and simulate)",
 }
+_MAX_CHOICES_CHARS = 24  # longer ones would squeeze the descriptions, which then name them
 _NAMES_OR_PATHS = {"task": BUILT_IN_TASKS, "topology": BUILT_IN_TOPOLOGIES, "data": ()}
 
 
@@ -31,11 +32,10 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     for key, field in Settings.model_fields.items():
         panel = _PANELS.get(key, panel)
         literal = get_origin(field.annotation) is Literal
+        choices = "|".join(get_args(field.annotation)) if literal else ""
         option = typer.Option(
             help=field.description,
-            metavar="|".join(get_args(field.annotation))
-            if literal and key != "transition"
-            else "VALUE",
+            metavar=choices if 0 < len(choices) <= _MAX_CHOICES_CHARS else "VALUE",
             show_default=str(field.default) if field.default not in (None, ()) else False,
             rich_help_panel=panel,
         )

@@ -12,7 +12,7 @@ from peer.protocol import events as ev
 from peer.protocol.graph import Graph
 from peer.protocol.node import Phase
 from peer.protocol.values import STALL_TIMEOUTS, Rules, Stamp
-from peer.settings import BUILT_IN_TOPOLOGIES, Settings
+from peer.settings import BUILT_IN_TOPOLOGIES, WALKS, Settings
 
 LARGE_EVERY = 100
 _LARGE_PEERS = 50
@@ -55,6 +55,7 @@ class Schedule:
             failure_timeout_s=_TIMEOUT_S,
             start_timeout_s=20.0,
             bridge=chance.random() < 0.9,
+            walk=WALKS[seed % len(WALKS)],
         )
         self._promises = promises = Promises(len(graph))
         self.network = promises.network = VirtualNetwork(

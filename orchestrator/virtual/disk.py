@@ -24,6 +24,9 @@ class VirtualDisk:
         self.full = False
         self.operations_until_cut: int | None = None
 
+    def names(self) -> list[str]:
+        return list(self._files)
+
     def read(self, name: str) -> bytes | None:
         return self._files[name].content if name in self._files else None
 
@@ -40,6 +43,10 @@ class VirtualDisk:
     def rename(self, old: str, new: str) -> None:
         self._operate()
         self._files[new] = self._files.pop(old)
+
+    def remove(self, name: str) -> None:
+        self._operate()
+        self._files.pop(name, None)
 
     def sync_folder(self) -> None:
         self._operate()

@@ -16,6 +16,8 @@ from peer.store import StateStore
 
 Action = Callable[[], None]
 Trainer = Callable[[int, ev.Visit], ev.Visited | ev.VisitFailed]
+# From sender, receiver and copy to the copy as it arrives, and the bytes that it took.
+Carrier = Callable[[int, int, Copy], tuple[Copy, int]]
 STRAGGLE_S = 25.0
 _STORE_S = 0.002
 
@@ -44,6 +46,7 @@ class Host:
     visit: ev.Visit | None = None
     visit_began_s: float = 0.0
     sends: dict[int, ev.Send] = field(default_factory=dict)
+    sent_bytes: dict[int, int] = field(default_factory=dict)
     offers: dict[int, Callable[[Receipt], None]] = field(default_factory=dict)
 
     @property
@@ -64,11 +67,13 @@ class VirtualNetwork:
     ) -> None:
         self.graph, self.rules = graph, rules
         self.hosts = [Host() for _ in graph.names]
+        self.shard_sizes = [1] * len(graph)
         self.links = Links()
         self.watchers: list[Watcher] = []
         self.now_s = 0.0
         self.final_bytes_sent = 0
         self.updates_cut_short = 0  # in visits that never ended
+        self.carry: Carrier = lambda sender, receiver, copy: (copy, len(copy.weights))
         self.on_crash: Callable[[int], None] = lambda peer: None
         self._initial = Copy(Journey.start(len(graph)), initial)
         self._train, self._update_s = train, update_s
@@ -100,7 +105,8 @@ class VirtualNetwork:
             saved = host.store.load()
             state = ev.Store(saved.copy or self._initial, saved.local_state)
             entropy = self._chance.getrandbits(64)
-            host.node = Node(self.graph, peer, self.rules, state, entropy, self.now_s)
+            samples = self.shard_sizes[peer]
+            host.node = Node(self.graph, peer, self.rules, samples, state, entropy, self.now_s)
             self._tell(peer, "starts")
             self.deliver(peer, ev.Tick())
 
@@ -229,29 +235,35 @@ class VirtualNetwork:
                 self.after(links.delay_s + jitter_s * chance(), arrive)
 
     def _send(self, sender: int, host: Host, send: ev.Send) -> None:
-        receiver, size_bytes = send.receiver, len(send.copy.weights)
+        receiver = send.receiver
         host.sends[send.ticket] = send
 
-        def answer(receipt: Receipt, sent_bytes: int = size_bytes) -> None:
-            conclude = partial(self._conclude, sender, send, receipt, sent_bytes)
+        def answer(receipt: Receipt) -> None:
+            conclude = partial(self._conclude, sender, send, receipt)
             self._transmit(receiver, sender, partial(self._on, sender, host, conclude))
 
         def arrive() -> None:
             if self.hosts[receiver].node is not None:
+                copy, size_bytes = self.carry(sender, receiver, send.copy)
+                if send.ticket in host.sends:
+                    host.sent_bytes[send.ticket] = size_bytes
+                self.final_bytes_sent += size_bytes * copy.journey.stamp.final
                 ticket = next(self._serial)
                 self.hosts[receiver].offers[ticket] = answer
-                self.deliver(receiver, ev.Offered(ticket, send.copy))
+                journey = copy.journey.after_sending(size_bytes)
+                self.deliver(receiver, ev.Offered(ticket, copy._replace(journey=journey)))
             elif self.links.refuse_when_down:
-                answer(Receipt(Verdict.REFUSED), 0)
+                answer(Receipt(Verdict.REFUSED))
 
-        self.final_bytes_sent += size_bytes * send.copy.journey.stamp.final
         self._transmit(sender, receiver, arrive)
         stall_s = STALL_TIMEOUTS * self.rules.failure_timeout_s
         self._later(sender, host, stall_s, partial(self._give_up, sender, send))
 
     def _give_up(self, sender: int, send: ev.Send) -> None:
-        self._conclude(sender, send, Receipt(Verdict.UNKNOWN), len(send.copy.weights))
+        self._conclude(sender, send, Receipt(Verdict.UNKNOWN))
 
-    def _conclude(self, sender: int, send: ev.Send, receipt: Receipt, size_bytes: int) -> None:
-        if self.hosts[sender].sends.pop(send.ticket, None):
+    def _conclude(self, sender: int, send: ev.Send, receipt: Receipt) -> None:
+        host = self.hosts[sender]
+        if host.sends.pop(send.ticket, None):
+            size_bytes = host.sent_bytes.pop(send.ticket, 0)
             self.deliver(sender, ev.Sent(send.ticket, send.receiver, receipt, size_bytes))

@@ -1,6 +1,7 @@
 """A visit and an evaluation, from bytes to bytes. The daemon and `simulate` share them."""
 
 import itertools
+import math
 import random
 from collections.abc import Callable, Sized
 from functools import cache, partial
@@ -8,27 +9,42 @@ from typing import NamedTuple, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from peer.disk import Disk
 from peer.errors import UserError
-from peer.learning import localized_sam
+from peer.learning.algorithm import Algorithm, Site, trainable
 from peer.learning.batches import Samples, labels_of
 from peer.learning.hardware import choose_hardware
-from peer.learning.partition import partition
-from peer.learning.sam import gradients, sam_gradients
-from peer.protocol.events import Visit
+from peer.learning.localized_sam import LocalizedSam
+from peer.learning.partition import Indices, partition
+from peer.learning.sam import gradients
+from peer.learning.tuned.algorithm import TunedSam
+from peer.protocol.events import Visit, Visited
+from peer.protocol.values import Copy
 from peer.settings import Settings
 from peer.tasks.task import Batch, Task
+from peer.wire.codec import Codec
+from peer.wire.delta import Delta
 from peer.wire.layout import BadPayloadError, PayloadCheck
 from peer.wire.tensors import layout_of, pack, unpack
 
 Progress = Callable[[], None]
+_ALGORITHMS: dict[str, Callable[[nn.Module, Settings], Algorithm]] = {
+    "localized-sam": LocalizedSam,
+    "localized-sam-tuned": TunedSam,
+}
 
 
 class Trained(NamedTuple):
     weights: bytes
     local_state: bytes
+    grain: bytes  # the codec's
+    gradient_norm: float
     loss: float  # the mean over the visit
+
+    def as_event(self, visit: Visit) -> Visited:
+        return Visited(visit.ticket, self.weights, self.local_state, self.grain, self.gradient_norm)
 
 
 class VisitError(Exception):
@@ -48,15 +64,22 @@ class Learner:
         self._model = task.model()
         self.layout = layout_of(self._model.state_dict())
         self.initial = pack(self._model.state_dict(), self.layout)
-        self.check = PayloadCheck(self.layout, self.initial)
+        self._check = PayloadCheck(self.layout, self.initial)
+        self._delta = Delta(self.layout)
+        self._algorithm = _ALGORITHMS[settings.algorithm](self._model, settings)
 
         train = task.dataset("train_data")
         assert train is not None
         self.samples = len(cast(Sized, train))
         labels = partial(labels_of, train)
         shards = partition(settings.partition, self.samples, labels, peers, settings.seed)
+        self.shard_sizes = [len(shard) for shard in shards]
         self._shard = cache(lambda peer: Samples(train, shards[peer], self.hardware.device))
         self._test: Callable[[], Samples] | None = None
+
+    def codec(self, disk: Disk) -> Codec:
+        """One peer's, with its references on that disk."""
+        return Codec(self.settings, self._check, self._delta, self.initial, disk)
 
     def load_test_data(self) -> None:
         if (test := self.task.dataset("test_data")) is not None:
@@ -70,8 +93,10 @@ class Learner:
     def visit(self, peer: int, visit: Visit, progress: Progress = lambda: None) -> Trained:
         """Depends on its arguments and the seed alone. Calls `progress` after each update."""
         try:
-            trained = self._train(self._shard(peer), visit, progress)
-            self.check(trained.weights)
+            trained = self._train(peer, visit, progress)
+            self._check(trained.weights)
+            if not math.isfinite(trained.gradient_norm):
+                raise BadPayloadError("the gradient has become NaN or infinite")
         except VisitError:
             raise
         except BadPayloadError as error:
@@ -117,36 +142,47 @@ class Learner:
         self._model.to(self.hardware.device).train(training)
         self._model.load_state_dict(unpack(weights, self.layout, self.hardware.device))
 
-    def _train(self, samples: Samples, visit: Visit, progress: Progress) -> Trained:
+    def _train(self, peer: int, visit: Visit, progress: Progress) -> Trained:
+        samples = self._shard(peer)
         if not len(samples):
             raise VisitError("it has no data, and only relays the model")
         settings, size = self.settings, min(self.settings.batch_size, len(samples))
+        losses = []
+
+        def batch(positions: Indices) -> Batch:
+            return self.task.prepare(samples.batch(positions), training=True)
+
+        def report(loss: Tensor) -> None:
+            losses.append(loss.reshape(()))
+            progress()
+
         if self.precision is None:
             self._load(visit.copy.weights, training=True)
-            self._choose_fast_path(self.task.prepare(samples.batch(np.arange(size)), True))
+            self._choose_fast_path(batch(np.arange(size)))
+        assert self.precision is not None
         self._load(visit.copy.weights, training=True)
-        weights = self._trainable()
-        state = localized_sam.initial_state(weights)
+        site = Site(peer, len(samples), size, batch, self._loss, self.precision, report)
+        state = self._algorithm.initial_state(site)
         state_layout = layout_of(state)
         if visit.local_state:
-            for name, saved in unpack(visit.local_state, state_layout, weights[0].device).items():
+            for name, saved in unpack(visit.local_state, state_layout).items():
                 state[name].copy_(saved)
 
-        generator = np.random.default_rng([settings.seed, visit.copy.journey.turn])
-        _seed_everything(int(generator.integers(2**32)))
-        total_loss = torch.zeros((), device=weights[0].device)
-        for _ in range(visit.steps):
-            positions = generator.choice(len(samples), size, replace=False)
-            loss_now = partial(self._loss, self.task.prepare(samples.batch(positions), True))
-            loss, g = sam_gradients(self._model, weights, loss_now, settings.rho)
-            localized_sam.update(weights, g, state, settings)
-            total_loss += loss.reshape(())
-            progress()
-        trained = pack(self._model.state_dict(), self.layout)
-        return Trained(trained, pack(state, state_layout), total_loss.item() / visit.steps)
+        chance = np.random.default_rng([settings.seed, visit.copy.journey.turn])
+        _seed_everything(int(chance.integers(2**32)))
+        gradient_norm = self._algorithm.train(site, state, visit, chance)
+        weights = pack(self._model.state_dict(), self.layout)
+        grain, loss = self._grain(visit.copy, weights), torch.stack(losses).float().mean().item()
+        return Trained(weights, pack(state, state_layout), grain, gradient_norm, loss)
 
-    def _trainable(self) -> list[Tensor]:
-        return [weight for weight in self._model.parameters() if weight.requires_grad]
+    def _grain(self, arrived: Copy, trained: bytes) -> bytes:
+        if self.settings.codec == "none":
+            return b""
+        parameters = self._model.named_parameters(remove_duplicate=False)
+        names = {name for name, weight in parameters if weight.requires_grad}
+        return self._delta.grain_after_visit(
+            arrived.weights, trained, arrived.grain, names, self.settings.coarseness
+        )
 
     def _autocast(self) -> torch.autocast:
         enabled = self.precision == torch.bfloat16
@@ -171,7 +207,7 @@ class Learner:
             self.precision = precision
             self._lay_out(memory_format)
             try:
-                gradients(self._loss(batch), self._trainable())
+                gradients(self._loss(batch), trainable(self._model))
             except torch.OutOfMemoryError as error:
                 failure: Exception = error
                 break

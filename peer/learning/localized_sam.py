@@ -1,34 +1,50 @@
-"""The base update of Algorithm 3: v += g²; w −= η g/√(v + δ). v stays with its peer."""
+"""Algorithm 3: g from SAM; v += g²; w −= η g/√(v + δ). v stays with its peer."""
 
+from functools import partial
+
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from peer.learning.algorithm import LocalState, Site, trainable, zeros_for
+from peer.learning.sam import sam_gradients
+from peer.protocol.events import Visit
 from peer.settings import Settings
 
-LocalState = dict[str, Tensor]
 _AVERAGE_DECAY = 0.999  # Adam's
 
 
-def initial_state(weights: list[Tensor]) -> LocalState:
-    return {"updates": torch.zeros((), dtype=torch.int64)} | {
-        f"v{index}": torch.zeros_like(
-            weight, dtype=torch.promote_types(weight.dtype, torch.float32)
-        )
-        for index, weight in enumerate(weights)
-    }
+class LocalizedSam:
+    def __init__(self, model: nn.Module, settings: Settings) -> None:
+        self._model, self._settings = model, settings
 
+    def initial_state(self, site: Site) -> LocalState:
+        v = {f"v{index}": zeros_for(weight) for index, weight in enumerate(trainable(self._model))}
+        return {"updates": torch.zeros((), dtype=torch.int64)} | v
 
-@torch.no_grad()
-def update(weights: list[Tensor], g: list[Tensor], state: LocalState, settings: Settings) -> None:
-    updates, *v = state.values()
-    updates += 1
-    if settings.second_moment == "sum":
-        torch._foreach_addcmul_(v, g, g)
-        root = torch._foreach_add(v, settings.damping)
-    else:
-        torch._foreach_mul_(v, _AVERAGE_DECAY)
-        torch._foreach_addcmul_(v, g, g, value=1 - _AVERAGE_DECAY)
-        root = torch._foreach_div(v, 1 - _AVERAGE_DECAY ** int(updates))
-        torch._foreach_add_(root, settings.damping)
-    torch._foreach_sqrt_(root)
-    torch._foreach_addcdiv_(weights, g, root, value=-settings.learning_rate)
+    def train(
+        self, site: Site, state: LocalState, visit: Visit, chance: np.random.Generator
+    ) -> float:
+        weights = trainable(self._model)
+        for _ in range(visit.steps):
+            batch = site.batch(chance.choice(site.samples, site.batch_size, replace=False))
+            loss_now = partial(site.loss, batch)
+            loss, g = sam_gradients(self._model, weights, loss_now, self._settings.rho)
+            self._update(weights, g, state)
+            site.report(loss)
+        return 0.0
+
+    @torch.no_grad()
+    def _update(self, weights: list[Tensor], g: list[Tensor], state: LocalState) -> None:
+        settings, (updates, *v) = self._settings, state.values()
+        updates += 1
+        if settings.second_moment == "sum":
+            torch._foreach_addcmul_(v, g, g)
+            root = torch._foreach_add(v, settings.damping)
+        else:
+            torch._foreach_mul_(v, _AVERAGE_DECAY)
+            torch._foreach_addcmul_(v, g, g, value=1 - _AVERAGE_DECAY)
+            root = torch._foreach_div(v, 1 - _AVERAGE_DECAY ** int(updates))
+            torch._foreach_add_(root, settings.damping)
+        torch._foreach_sqrt_(root)
+        torch._foreach_addcdiv_(weights, g, root, value=-settings.learning_rate)

@@ -1,17 +1,25 @@
 """Sharpness-aware minimization: the gradient at the worst point nearby. It wraps any update."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+
+LossNow = Callable[[], Tensor]
 
 
 def gradients(loss: Tensor, weights: list[Tensor]) -> list[Tensor]:
     return [g.to_dense() for g in torch.autograd.grad(loss, weights, materialize_grads=True)]
 
 
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
+    return norm
+
+
 def sam_gradients(
-    model: nn.Module, weights: list[Tensor], loss_now: Callable[[], Tensor], rho: float
+    model: nn.Module, weights: list[Tensor], loss_now: LossNow, rho: float
 ) -> tuple[Tensor, list[Tensor]]:
     """The loss at w, and the gradient at w + ρ g′/‖g′‖.
 
@@ -23,12 +31,35 @@ def sam_gradients(
         ascent = gradients(loss, weights)
     if rho == 0:
         return loss.detach(), ascent
-    with torch.no_grad():
-        before = [tensor.clone() for tensor in (*weights, *model.buffers())]
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(ascent)))
-        torch._foreach_add_(weights, torch._foreach_mul(ascent, rho / norm.clamp_min(1e-30)))
-    descent = gradients(loss_now(), weights)
-    with torch.no_grad():
-        # Copied back, since subtracting the ascent would leave rounding errors in w.
-        torch._foreach_copy_([*weights, *model.buffers()], before)
-    return loss.detach(), descent
+    with _restored([*weights, *model.buffers()]):
+        _ascend(weights, ascent, rho)
+        return loss.detach(), gradients(loss_now(), weights)
+
+
+def cheap_sam_gradients(
+    model: nn.Module, weights: list[Tensor], rough_loss: LossNow, loss_now: LossNow, rho: float
+) -> tuple[Tensor, list[Tensor]]:
+    """With g′ from a smaller batch. The loss and BatchNorm's statistics are the second pass's."""
+    with _restored(weights if rho else []):
+        if rho:
+            with _restored(model.buffers()):
+                ascent = gradients(rough_loss(), weights)
+            _ascend(weights, ascent, rho)
+        loss = loss_now()
+        return loss.detach(), gradients(loss, weights)
+
+
+@torch.no_grad()
+def _ascend(weights: list[Tensor], g: list[Tensor], rho: float) -> None:
+    torch._foreach_add_(weights, torch._foreach_mul(g, rho / total_norm(g).clamp_min(1e-30)))
+
+
+@contextmanager
+def _restored(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Copies them back, since subtracting the ascent would leave rounding errors in w."""
+    tensors = list(tensors)
+    before = [tensor.detach().clone() for tensor in tensors]
+    yield
+    if tensors:
+        with torch.no_grad():
+            torch._foreach_copy_(tensors, before)

@@ -37,6 +37,8 @@ class Visited(NamedTuple):
     ticket: int
     weights: bytes
     local_state: bytes
+    grain: bytes = b""
+    gradient_norm: float = 0.0
 
 
 class VisitFailed(NamedTuple):

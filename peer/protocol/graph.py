@@ -1,6 +1,5 @@
-"""The graph of a network, its transition matrix, and the draw of the next peer."""
+"""The graph of a network, and its transition matrix."""
 
-import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -60,12 +59,6 @@ def metropolis_row(peer: int, edges: Mapping[int, frozenset[int]], weights: Sequ
     if stay > _ROUNDING_ERROR:
         row[peer] = stay
     return row
-
-
-def draw(row: Row, seed: int, turn: int, attempt: int = 0) -> int:
-    """Depends on its arguments alone, so every process and every restart draws alike."""
-    generator = random.Random(f"{seed}/{turn}/{attempt}")
-    return generator.choices(list(row), list(row.values()))[0]
 
 
 def explore(start: int, onward: Callable[[int], Iterable[int]]) -> list[int]:

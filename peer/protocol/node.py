@@ -25,7 +25,7 @@ from enum import Enum, auto
 
 from peer.protocol import events as ev
 from peer.protocol.gossip import Gossip
-from peer.protocol.graph import Graph, draw
+from peer.protocol.graph import Graph
 from peer.protocol.membership import Membership
 from peer.protocol.values import (
     MAX_TROUBLE_CHARS,
@@ -37,6 +37,7 @@ from peer.protocol.values import (
     Stamp,
     Verdict,
 )
+from peer.protocol.walks import next_peer
 
 # In failure timeouts: how long links may take to come up after a start, bridges after a cut;
 # how long a network that waits to start keeps its heartbeats fast after a change;
@@ -63,12 +64,13 @@ class Node:
         graph: Graph,
         me: int,
         rules: Rules,
+        samples: int,
         saved: ev.Store,
         entropy: int,
         now_s: float,
     ) -> None:
         """`saved` is what the disk holds, or the initial model; `entropy` is new at each start."""
-        self.graph, self.me, self.rules = graph, me, rules
+        self.graph, self.me, self.rules, self._samples = graph, me, rules, samples
         self.copy = saved.copy
         self.phase = Phase.IDLE
         self._local_state = saved.local_state or b""
@@ -154,9 +156,11 @@ class Node:
                 self.phase = Phase.HOLDING
                 self._barren = False
                 self._troubles.pop("visit", None)
-                steps = self.rules.steps_after(self.stamp.updates)
-                journey = self.copy.journey.after_visit(self.me, steps)
-                self._save(ev.Store(Copy(journey, event.weights), event.local_state))
+                steps = self.rules.visit_steps(self.copy.journey, self._samples)
+                journey = self.copy.journey.after_visit(
+                    self.me, steps, self._samples, event.gradient_norm
+                )
+                self._save(ev.Store(Copy(journey, event.weights, event.grain), event.local_state))
             case ev.VisitFailed() if self._awaits(Phase.VISITING, event.ticket):
                 self._skip_visit(event.reason)
             case ev.Sent():
@@ -194,8 +198,8 @@ class Node:
     def _awaits(self, phase: Phase, ticket: int) -> bool:
         return self.phase is phase and ticket == self._ticket
 
-    def _keep(self, journey: Journey, weights: bytes | None = None) -> None:
-        self.copy = Copy(journey, self.copy.weights if weights is None else weights)
+    def _keep(self, journey: Journey) -> None:
+        self.copy = self.copy._replace(journey=journey)
         self.membership.merge_claim(Claim(self.me, self.membership.own.life, journey.stamp))
 
     def _publish(self) -> None:
@@ -254,7 +258,8 @@ class Node:
     def _on_stored(self) -> None:
         assert self._saving is not None
         (store, offer_ticket), self._saving = self._saving, None
-        self._keep(*store.copy)
+        self.copy = store.copy
+        self._keep(store.copy.journey)
         if store.local_state is not None:
             self._local_state = store.local_state
         self._handed_on = self._restarted = False
@@ -303,7 +308,7 @@ class Node:
             return
         self._ticket += 1
         self._enter(Phase.VISITING)
-        steps = self.rules.steps_after(self.stamp.updates)
+        steps = self.rules.visit_steps(self.copy.journey, self._samples)
         self._effects.append(ev.Visit(self._ticket, self.copy, self._local_state, steps))
 
     def _skip_visit(self, reason: str) -> None:
@@ -313,7 +318,7 @@ class Node:
         self.phase = Phase.HOLDING
 
     def _hand_on(self) -> None:
-        journey, seed = self.copy.journey, self.rules.seed
+        journey, shares = self.copy.journey, self.graph.weights
         avoided = {peer: t for peer, t in self._avoid_until_s.items() if t > self._now_s}
         self._avoid_until_s = avoided
         row = {peer: p for peer, p in self._view.row.items() if peer not in avoided}
@@ -322,20 +327,20 @@ class Node:
         if not row:
             self._deadlines_s += avoided.values()
             return
-        receiver = draw(row, seed, journey.turn, len(avoided))
+        receiver = next_peer(self.rules, row, self.me, shares, journey, len(avoided))
         if not self._rerouting and (avoided or not self._view.intact):
-            planned = draw(self.graph.rows[self.me], seed, journey.turn)
+            planned = next_peer(self.rules, self.graph.rows[self.me], self.me, shares, journey)
             if planned != self.me and planned not in row:
                 self._keep(journey := journey._replace(reroutes=journey.reroutes + 1))
         if receiver == self.me:
             self._visit()
             return
-        outgoing = journey.after_hop(len(self.copy.weights))
+        outgoing = journey.after_hop(self.me)
         if self._rerouting:
             outgoing = outgoing._replace(stamp=outgoing.stamp.forked(self._random.getrandbits(32)))
         self._ticket += 1
         self._enter(Phase.SENDING)
-        self._effects.append(ev.Send(self._ticket, receiver, Copy(outgoing, self.copy.weights)))
+        self._effects.append(ev.Send(self._ticket, receiver, self.copy._replace(journey=outgoing)))
 
     def _on_sent(self, sent: ev.Sent) -> None:
         self._getting_final.discard(sent.receiver)
@@ -348,12 +353,8 @@ class Node:
         self._handed_on = not self._rerouting
         if self._rerouting:
             self._avoid_until_s[sent.receiver] = self._now_s + self.rules.failure_timeout_s
-        self._keep(
-            journey._replace(
-                bytes_sent=journey.bytes_sent + sent.size_bytes,
-                reroutes=journey.reroutes + self._rerouting,
-            )
-        )
+        journey = journey.after_sending(sent.size_bytes)
+        self._keep(journey._replace(reroutes=journey.reroutes + self._rerouting))
         self._enter(Phase.HOLDING if verdict is Verdict.REFUSED else Phase.IDLE)
 
     # Coming by the walk without a hand-off
@@ -400,7 +401,7 @@ class Node:
             restarts=journey.restarts + self._restarted,
         )
         self._saw_rival = False
-        self._save(ev.Store(Copy(journey, self.copy.weights)))
+        self._save(ev.Store(self.copy._replace(journey=journey)))
 
     # The final model
 

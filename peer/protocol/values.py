@@ -19,14 +19,21 @@ class Rules(NamedTuple):
     start_timeout_s: float
     quorum: float = 0.5
     bridge: bool = True
+    walk: str = "markov"
     # A visit that keeps killing a supervised process must not hold the walk for good.
     max_visit_restarts: int | None = 2
     # Whether the walk starts, or resumes after all have stopped, only with every member.
     wait_for_all: bool = False
+    # Whether a visit's length follows the peer's share of the data, with a mean of `local_steps`.
+    steps_by_size: bool = False
 
-    def steps_after(self, updates: int) -> int:
-        """The length of the next visit: the last one may be short."""
-        return min(self.local_steps, self.updates - updates)
+    def visit_steps(self, journey: "Journey", samples: int) -> int:
+        """The length of the next visit, at a peer with that many samples. The last may be short."""
+        steps = self.local_steps
+        if self.steps_by_size and samples:
+            mean_samples = (journey.samples + samples) / (sum(journey.visits) + 1)
+            steps = max(1, round(steps * samples / mean_samples))
+        return min(steps, self.updates - journey.stamp.updates)
 
 
 class Stamp(NamedTuple):
@@ -54,45 +61,59 @@ class Journey(NamedTuple):
 
     stamp: Stamp
     visits: tuple[int, ...]  # per peer, those that made an update
+    skips: tuple[int, ...]  # and those that made none
     turn: int = 0  # all visits, failed ones too: with the seed, the source of all randomness
     hops: int = 0
     bytes_sent: int = 0
     reroutes: int = 0
     takeovers: int = 0
+    previous: int = 0  # the peer that handed it on last
+    samples: int = 0  # the sum, over `visits`, of the visited peer's number of samples
+    gradient_norm: float = 0.0  # a running mean, for an algorithm that wants one
     # These two describe the copy's stay at one peer, and do not travel.
     visited: bool = False
     restarts: int = 0
 
     @classmethod
     def start(cls, peers: int) -> "Journey":
-        return cls(Stamp(), (0,) * peers)
+        return cls(Stamp(), (0,) * peers, (0,) * peers)
 
-    def after_visit(self, peer: int, steps: int) -> "Journey":
-        visits = list(self.visits)
-        visits[peer] += steps > 0
+    def after_visit(
+        self, peer: int, steps: int, samples: int = 0, gradient_norm: float = 0.0
+    ) -> "Journey":
+        visits, skips = list(self.visits), list(self.skips)
+        (visits if steps else skips)[peer] += 1
         return self._replace(
             stamp=self.stamp.moved(steps),
             visits=tuple(visits),
+            skips=tuple(skips),
+            samples=self.samples + samples,
+            gradient_norm=gradient_norm or self.gradient_norm,
             turn=self.turn + 1,
             visited=True,
             restarts=0,
         )
 
-    def after_hop(self, size_bytes: int) -> "Journey":
+    def after_hop(self, sender: int) -> "Journey":
         return self._replace(
             stamp=self.stamp.moved(),
             hops=self.hops + 1,
-            bytes_sent=self.bytes_sent + size_bytes,
+            previous=sender,
             visited=False,
             restarts=0,
         )
 
+    def after_sending(self, size_bytes: int) -> "Journey":
+        """Spreading the final model is no part of the training's bytes."""
+        return self if self.stamp.final else self._replace(bytes_sent=self.bytes_sent + size_bytes)
+
 
 class Copy(NamedTuple):
-    """A model. The protocol never looks inside the weights."""
+    """A model. The protocol never looks inside the bytes."""
 
     journey: Journey
     weights: bytes
+    grain: bytes = b""  # how coarsely the codec may round each tensor
 
 
 class Claim(NamedTuple):

@@ -80,7 +80,7 @@ class Task:
         """The loss and the metrics, as means over the batch."""
         own_loss, own_metrics = hasattr(self._module, "loss"), hasattr(self._module, "metrics")
         outputs = None
-        if not own_metrics and _is_labelled(batch):
+        if not own_metrics and is_labelled(batch):
             # A task's own loss may feed the model in its own way; then there is no accuracy.
             with suppress(*([Exception] if own_loss else [])):
                 outputs = model(batch[0])
@@ -125,7 +125,7 @@ def built_in_module(name: str) -> str:
     return f"peer.tasks.{name.replace('-', '_')}"
 
 
-def _is_labelled(batch: Batch) -> bool:
+def is_labelled(batch: Batch) -> bool:
     if not isinstance(batch, list | tuple) or len(batch) != 2:
         return False
     return torch.is_tensor(batch[1]) and batch[1].dim() == 1 and not batch[1].is_floating_point()

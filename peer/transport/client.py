@@ -1,10 +1,10 @@
 """Calls to one other peer: its heartbeats, and hand-offs."""
 
 import asyncio
-import hashlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
 import grpc
 
@@ -23,6 +23,7 @@ from peer.transport.messages import (
 from peer.transport.options import CHUNK_BYTES
 from peer.transport.server import ADMITTED
 from peer.transport.terms import Terms
+from peer.wire.codec import Codec, Packet
 
 _MAX_QUEUED_HEARTBEATS = 32  # what is dropped, the digests bring back
 # Writing to a call that has ended raises InvalidStateError.
@@ -36,15 +37,18 @@ class Caller:
     keys: Keys
     terms: Terms
     decoder: Decoder
+    codec: Codec
     failure_timeout_s: float
 
 
 class Link:
     """A channel that has failed is closed, so the protocol alone decides when to dial again."""
 
-    def __init__(self, caller: Caller, member: Member, notice: Callable[[str], None]) -> None:
+    def __init__(
+        self, caller: Caller, peer: int, member: Member, notice: Callable[[str], None]
+    ) -> None:
         """`notice` gets what the operator should know of this link, or "" once it works."""
-        self._caller, self._member, self._notice = caller, member, notice
+        self._caller, self._peer, self._member, self._notice = caller, peer, member, notice
         self._stall_s = STALL_TIMEOUTS * caller.failure_timeout_s
         self._heartbeats: deque[Heartbeat] = deque(maxlen=_MAX_QUEUED_HEARTBEATS)
         self._queued = asyncio.Event()
@@ -116,9 +120,33 @@ class Link:
         return worked
 
     async def hand_off(self, copy: Copy) -> tuple[Receipt, int]:
-        """The outcome, and how many bytes of the payload were sent."""
+        """The outcome, and how many bytes of payload were sent."""
+        codec, generation, sent_bytes = self._caller.codec, self._generation, 0
+        packets = codec.packets(self._peer, copy)
+        while packet := await asyncio.to_thread(next, packets, None):
+            if generation != self._generation:
+                break
+            journey = copy.journey.after_sending(sent_bytes + len(packet.payload))
+            label = packet.label._replace(journey=journey)
+            receipt, size_bytes = await self._deliver(packet._replace(label=label))
+            sent_bytes += size_bytes
+            if receipt is not None:
+                if receipt.verdict is Verdict.STORED:
+                    await asyncio.to_thread(codec.settle, self._peer, label)
+                return receipt, sent_bytes
+        return Receipt(Verdict.REFUSED, None, "the link fell silent"), sent_bytes
+
+    async def _deliver(self, packet: Packet) -> tuple[Receipt | None, int]:
+        """No receipt if the receiver lacks the packet's base."""
         channel = self._take_idle_channel() or self._dial()
-        transfer, generation = _Transfer(copy, PeerStub(channel)), self._generation
+        remember = partial(
+            asyncio.to_thread,
+            self._caller.codec.remember,
+            self._peer,
+            packet.label,
+            packet.arriving.weights,
+        )
+        transfer, generation = _Transfer(packet, PeerStub(channel), remember), self._generation
         try:
             async with asyncio.timeout(self._stall_s) as deadline:
                 self._deadlines.add(deadline)
@@ -126,10 +154,11 @@ class Link:
                     answer = await transfer.run(self._caller.terms, lambda: self._extend(deadline))
                 finally:
                     self._deadlines.discard(deadline)
-            receipt = self._caller.decoder.receipt(answer)
+            lacks_base = answer.verdict == pb.Receipt.LACKS_BASE
+            receipt = None if lacks_base else self._caller.decoder.receipt(answer)
         except _CALL_FAILURES as error:
             await channel.close()
-            whole = transfer.sent_bytes == len(copy.weights)
+            whole = transfer.sent_bytes == len(packet.payload)
             receipt = Receipt(
                 Verdict.UNKNOWN if whole else Verdict.REFUSED, None, self._explain(error)
             )
@@ -174,19 +203,21 @@ class Link:
 
 
 class _Transfer:
-    def __init__(self, copy: Copy, stub: PeerStub) -> None:
-        self._copy = copy
+    def __init__(
+        self, packet: Packet, stub: PeerStub, before_payload: Callable[[], Awaitable[None]]
+    ) -> None:
+        self._packet, self._before_payload = packet, before_payload
         self._call = stub.ReceiveModel()
         self.sent_bytes = 0
 
     async def run(self, terms: Terms, progress: Callable[[], None]) -> pb.Receipt:
-        journey, weights = self._copy
-        digest = await asyncio.to_thread(hashlib.sha256, weights)
+        label = self._packet.label
         header = pb.Header(
             hello=terms.hello,
-            journey=encode_journey(journey),
-            size_bytes=len(weights),
-            payload_sha256=digest.digest(),
+            journey=encode_journey(label.journey),
+            size_bytes=len(self._packet.payload),
+            weights_sha256=label.weights_sha256,
+            base_sha256=label.base_sha256,
         )
         await self._call.write(pb.Parcel(header=header))
         # The payload waits for the receiver's word, so a refusal or a dead host costs no bytes.
@@ -210,10 +241,11 @@ class _Transfer:
         return answer
 
     async def _write_payload(self) -> None:
-        weights = self._copy.weights
+        await self._before_payload()
+        payload = self._packet.payload
         try:
-            for start in range(0, len(weights), CHUNK_BYTES):
-                chunk = weights[start : start + CHUNK_BYTES]
+            for start in range(0, len(payload), CHUNK_BYTES):
+                chunk = payload[start : start + CHUNK_BYTES]
                 self.sent_bytes += len(chunk)
                 await self._call.write(pb.Parcel(chunk=chunk))
         except _CALL_FAILURES:

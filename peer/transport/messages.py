@@ -1,5 +1,7 @@
 """The protocol's values as protobuf messages, and back with every field checked."""
 
+import math
+
 from peer.protocol.values import (
     MAX_TROUBLE_CHARS,
     Claim,
@@ -66,16 +68,21 @@ class Decoder:
         self._peers, self._updates = peers, updates
 
     def journey(self, message: pb.Journey) -> Journey:
-        _expect(len(message.visits) == self._peers, "a visit count for each member")
+        visits, skips = tuple(message.visits), tuple(message.skips)
+        _expect(len(visits) == len(skips) == self._peers, "a visit count for each member")
+        _expect(message.previous < self._peers, "a member's number")
+        _expect(0 <= message.gradient_norm < math.inf, "a finite norm")
         counts = (
             message.turn,
             message.hops,
             message.bytes_sent,
             message.reroutes,
             message.takeovers,
+            message.previous,
+            message.samples,
         )
-        _expect(max(*counts, *message.visits) < _MAX_COUNT, "counters in range")
-        return Journey(self._stamp(message.stamp), tuple(message.visits), *counts)
+        _expect(max(*counts, *visits, *skips) < _MAX_COUNT, "counters in range")
+        return Journey(self._stamp(message.stamp), visits, skips, *counts, message.gradient_norm)
 
     def heartbeat(self, message: pb.Heartbeat) -> Heartbeat:
         _expect(len(message.reports) <= self._peers, "at most one report for each member")

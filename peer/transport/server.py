@@ -1,7 +1,6 @@
 """The calls that a peer answers, for members only and within limits."""
 
 import asyncio
-import hashlib
 import json
 import time
 from collections.abc import AsyncIterator
@@ -21,7 +20,8 @@ from peer.transport.generated import rwpeer_pb2_grpc as rpc
 from peer.transport.identity import certified_name
 from peer.transport.messages import Decoder, MalformedError, encode_receipt
 from peer.transport.terms import Terms
-from peer.wire.layout import BadPayloadError, PayloadCheck
+from peer.wire.codec import WHOLE, Codec, Label, LacksBaseError
+from peer.wire.layout import BadPayloadError
 
 ADMITTED = "admitted"
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -35,12 +35,10 @@ class Listener(Protocol):
 
 
 class Servicer(rpc.PeerServicer):
-    def __init__(
-        self, folder: PeerFolder, terms: Terms, check: PayloadCheck, listener: Listener
-    ) -> None:
+    def __init__(self, folder: PeerFolder, terms: Terms, codec: Codec, listener: Listener) -> None:
         names, settings = folder.graph.names, folder.config.settings
         self._members = {certified_name(name).encode(): peer for peer, name in enumerate(names)}
-        self._me, self._terms, self._check, self._listener = folder.me, terms, check, listener
+        self._me, self._terms, self._codec, self._listener = folder.me, terms, codec, listener
         self._decoder = Decoder(len(names), settings.updates)
         self.stall_s = STALL_TIMEOUTS * settings.failure_timeout_s
         self._progress_s = settings.failure_timeout_s / BEATS_PER_TIMEOUT
@@ -78,46 +76,53 @@ class Servicer(rpc.PeerServicer):
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too many transfers at once")
         self._sending.add(sender)
         try:
-            copy = await self._take(sender, request_iterator, context)
+            label, copy = await self._take(sender, request_iterator, context)
             # The daemon owns the commit, so a sender that hangs up cannot cut it short.
-            receipt = await self._reassuring(self._listener.offered(copy), context)
+            answer = encode_receipt(await self._reassuring(self._listener.offered(copy), context))
+            if answer.verdict == pb.Receipt.STORED:
+                await asyncio.to_thread(self._codec.settle, sender, label)
+        except LacksBaseError:
+            answer = pb.Receipt(verdict=pb.Receipt.LACKS_BASE)
         except (MalformedError, BadPayloadError) as error:
-            receipt = Receipt(Verdict.REFUSED, None, f"the payload is bad: {error}")
+            answer = _refusal(f"the payload is bad: {error}")
         except (EOFError, TimeoutError):
-            receipt = Receipt(Verdict.REFUSED, None, "the transfer stalled or ended early")
+            answer = _refusal("the transfer stalled or ended early")
         finally:
             self._sending.discard(sender)
-        await context.write(encode_receipt(receipt))
+        await context.write(answer)
 
-    async def _take(self, sender: int, parcels: AsyncIterator[pb.Parcel], context: Context) -> Copy:
+    async def _take(
+        self, sender: int, parcels: AsyncIterator[pb.Parcel], context: Context
+    ) -> tuple[Label, Copy]:
         header = (await _next(parcels, self.stall_s)).header
         if not 0 < header.ByteSize() <= options.MAX_HEADER_BYTES:
             raise MalformedError(f"expected a header of up to {options.MAX_HEADER_BYTES} bytes")
         await self._agree(sender, header.hello, context)
-        journey, size_bytes = self._decoder.journey(header.journey), self._check.layout.size_bytes
-        if header.size_bytes != size_bytes:
-            raise MalformedError(f"{header.size_bytes} bytes for a model of {size_bytes}")
+        journey, model_bytes = self._decoder.journey(header.journey), self._codec.size_bytes
+        label = Label(journey, header.base_sha256, header.weights_sha256)
+        least_bytes = model_bytes if label.base_sha256 == WHOLE else 1
+        if not least_bytes <= header.size_bytes <= model_bytes:
+            raise MalformedError(f"{header.size_bytes} bytes for a model of {model_bytes}")
+        base = await asyncio.to_thread(self._codec.base, sender, label)
         await context.write(pb.Receipt())
-        chunks, digest, missing_bytes, told_s = [], hashlib.sha256(), size_bytes, time.monotonic()
+        chunks, missing_bytes, told_s = [], header.size_bytes, time.monotonic()
         while missing_bytes:
             chunk = (await _next(parcels, self.stall_s)).chunk
             if not min(options.CHUNK_BYTES, missing_bytes) <= len(chunk) <= missing_bytes:
                 raise MalformedError(f"a chunk of {len(chunk)} bytes, with {missing_bytes} to come")
             chunks.append(chunk)
-            digest.update(chunk)
             missing_bytes -= len(chunk)
             if time.monotonic() - told_s > self._progress_s:
                 await context.write(pb.Receipt())
                 told_s = time.monotonic()
-        if digest.digest() != header.payload_sha256:
-            raise MalformedError("it does not match its digest")
-        joining = asyncio.ensure_future(asyncio.to_thread(self._checked, chunks))
-        return Copy(journey, await self._reassuring(joining, context))
 
-    def _checked(self, chunks: list[bytes]) -> bytes:
-        payload = b"".join(chunks)
-        self._check(payload)
-        return payload
+        def unpack() -> Copy:
+            copy = self._codec.unpack(label, b"".join(chunks), base)
+            self._codec.remember(sender, label, copy.weights)
+            return copy
+
+        unpacking = asyncio.ensure_future(asyncio.to_thread(unpack))
+        return label, await self._reassuring(unpacking, context)
 
     async def _reassuring(self, work: asyncio.Future[Message], context: Context) -> Message:
         """A slow disk is no stall."""
@@ -136,6 +141,10 @@ class Servicer(rpc.PeerServicer):
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, "two peers have the same key")
         if hello != self._terms.hello:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, self._terms.json)
+
+
+def _refusal(reason: str) -> pb.Receipt:
+    return encode_receipt(Receipt(Verdict.REFUSED, None, reason))
 
 
 async def _next(messages: AsyncIterator[Message], timeout_s: float) -> Message:

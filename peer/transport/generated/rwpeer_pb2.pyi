@@ -113,15 +113,24 @@ class Journey(_message.Message):
     BYTES_SENT_FIELD_NUMBER: _builtins.int
     REROUTES_FIELD_NUMBER: _builtins.int
     TAKEOVERS_FIELD_NUMBER: _builtins.int
+    PREVIOUS_FIELD_NUMBER: _builtins.int
+    SKIPS_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    GRADIENT_NORM_FIELD_NUMBER: _builtins.int
     turn: _builtins.int
     hops: _builtins.int
     bytes_sent: _builtins.int
     reroutes: _builtins.int
     takeovers: _builtins.int
+    previous: _builtins.int
+    samples: _builtins.int
+    gradient_norm: _builtins.float
     @_builtins.property
     def stamp(self) -> Global___Stamp: ...
     @_builtins.property
     def visits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def skips(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -132,10 +141,14 @@ class Journey(_message.Message):
         bytes_sent: _builtins.int = ...,
         reroutes: _builtins.int = ...,
         takeovers: _builtins.int = ...,
+        previous: _builtins.int = ...,
+        skips: _abc.Iterable[_builtins.int] | None = ...,
+        samples: _builtins.int = ...,
+        gradient_norm: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stamp", b"stamp"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_sent", b"bytes_sent", "hops", b"hops", "reroutes", b"reroutes", "stamp", b"stamp", "takeovers", b"takeovers", "turn", b"turn", "visits", b"visits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_sent", b"bytes_sent", "gradient_norm", b"gradient_norm", "hops", b"hops", "previous", b"previous", "reroutes", b"reroutes", "samples", b"samples", "skips", b"skips", "stamp", b"stamp", "takeovers", b"takeovers", "turn", b"turn", "visits", b"visits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -148,9 +161,13 @@ class Header(_message.Message):
     HELLO_FIELD_NUMBER: _builtins.int
     JOURNEY_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
-    PAYLOAD_SHA256_FIELD_NUMBER: _builtins.int
+    WEIGHTS_SHA256_FIELD_NUMBER: _builtins.int
+    BASE_SHA256_FIELD_NUMBER: _builtins.int
     size_bytes: _builtins.int
-    payload_sha256: _builtins.bytes
+    weights_sha256: _builtins.bytes
+    """Of the weights as the receiver will have them."""
+    base_sha256: _builtins.bytes
+    """Of the weights that the payload is a difference from. Empty if it is the weights themselves."""
     @_builtins.property
     def hello(self) -> Global___Hello: ...
     @_builtins.property
@@ -161,11 +178,12 @@ class Header(_message.Message):
         hello: Global___Hello | None = ...,
         journey: Global___Journey | None = ...,
         size_bytes: _builtins.int = ...,
-        payload_sha256: _builtins.bytes = ...,
+        weights_sha256: _builtins.bytes = ...,
+        base_sha256: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "journey", b"journey"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "journey", b"journey", "payload_sha256", b"payload_sha256", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_sha256", b"base_sha256", "hello", b"hello", "journey", b"journey", "size_bytes", b"size_bytes", "weights_sha256", b"weights_sha256"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -210,12 +228,16 @@ class Receipt(_message.Message):
         STORED: Receipt._Verdict.ValueType  # 1
         OUTDATED: Receipt._Verdict.ValueType  # 2
         REFUSED: Receipt._Verdict.ValueType  # 3
+        LACKS_BASE: Receipt._Verdict.ValueType  # 4
+        """The base is missing or differs. The sender calls again with another, or with none."""
 
     class Verdict(_Verdict, metaclass=_VerdictEnumTypeWrapper): ...
     PENDING: Receipt.Verdict.ValueType  # 0
     STORED: Receipt.Verdict.ValueType  # 1
     OUTDATED: Receipt.Verdict.ValueType  # 2
     REFUSED: Receipt.Verdict.ValueType  # 3
+    LACKS_BASE: Receipt.Verdict.ValueType  # 4
+    """The base is missing or differs. The sender calls again with another, or with none."""
 
     VERDICT_FIELD_NUMBER: _builtins.int
     LEAD_FIELD_NUMBER: _builtins.int

@@ -1,0 +1,1 @@
+"""Task files for benchmarks/method.py."""

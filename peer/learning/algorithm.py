@@ -1,0 +1,47 @@
+"""What an algorithm is given, and what it has to provide."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from peer.learning.partition import Indices
+from peer.protocol.events import Visit
+from peer.tasks.task import Batch
+
+LocalState = dict[str, Tensor]
+
+
+class Site(NamedTuple):
+    """The peer that is being visited. The model is loaded, and in training mode."""
+
+    peer: int
+    samples: int
+    batch_size: int
+    batch: Callable[[Indices], Batch]  # prepared for training
+    loss: Callable[[Batch], Tensor]  # in the training precision
+    precision: torch.dtype
+    report: Callable[[Tensor], None]  # to be called with the loss of each update
+
+
+class Algorithm(Protocol):
+    """Built once, from the initial model and the settings."""
+
+    def initial_state(self, site: Site) -> LocalState:
+        """What stays with a peer. Its names, types and shapes are the same on every call."""
+
+    def train(
+        self, site: Site, state: LocalState, visit: Visit, chance: np.random.Generator
+    ) -> float:
+        """Updates the model and the state. Returns the journey's new `gradient_norm`."""
+
+
+def trainable(model: nn.Module) -> list[Tensor]:
+    return [weight for weight in model.parameters() if weight.requires_grad]
+
+
+def zeros_for(weight: Tensor) -> Tensor:
+    """Optimizer state in half precision would underflow."""
+    return torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))

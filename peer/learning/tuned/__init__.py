@@ -1,0 +1,1 @@
+"""`localized-sam-tuned`. docs/method.md explains its parts."""

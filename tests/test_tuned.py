@@ -1,0 +1,219 @@
+"""`localized-sam-tuned`: its update against float64, and what each remedy is for."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from peer.errors import UserError
+from peer.learning.tuned.batch_norms import BatchNorms
+from peer.learning.tuned.roles import roles_of
+from peer.protocol.events import Visit
+from peer.protocol.values import Copy, Journey
+from peer.settings import Settings, parse_settings
+from peer.wire.tensors import unpack
+from tests import test_update
+from tests.test_update import DEVICES, MLP, as_vector, mlp_gradient
+
+# Six clouds that touch, so that telling them apart takes all the peers' data.
+CLOUDS = """
+centres = torch.randn(6, 8, generator=torch.Generator().manual_seed(0))
+def clouds(labels): return TensorDataset(centres[labels] + torch.randn(len(labels), 8) / 2, labels)
+def model(): return nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 6))
+def train_data(data): return clouds(torch.arange(1200) % 6)
+def test_data(data): return clouds(torch.arange(1200) % 6)
+"""
+LOG_PROBABILITIES = """
+plain = model
+def model(): return nn.Sequential(plain(), nn.LogSoftmax(1))
+def loss(model, batch): return nn.functional.nll_loss(model(batch[0]), batch[1])
+"""
+SMOOTHED = """
+def loss(model, batch):
+    return nn.functional.cross_entropy(model(batch[0]), batch[1], label_smoothing=0.01)
+"""
+
+
+def make_learner(tmp_path, source, peers=2, **settings):
+    return test_update.make_learner(
+        tmp_path, source, peers, algorithm="localized-sam-tuned", **settings
+    )
+
+
+def go_round(learner):
+    """Yields each visit's peer and result."""
+    sizes, rules, states = learner.shard_sizes, learner.settings.rules, {}
+    copy = Copy(Journey.start(len(sizes)), learner.initial)
+    while (journey := copy.journey).stamp.updates < rules.updates:
+        peer = journey.turn % len(sizes)
+        steps = rules.visit_steps(journey, sizes[peer])
+        trained = learner.visit(peer, Visit(0, copy, states.get(peer, b""), steps))
+        journey = journey.after_visit(peer, steps, sizes[peer], trained.gradient_norm)
+        copy, states[peer] = Copy(journey, trained.weights), trained.local_state
+        yield peer, trained
+
+
+def figures_after_run(learner):
+    learner.load_test_data()
+    return learner.evaluate(list(go_round(learner))[-1][1].weights)
+
+
+def orthogonalized(matrix):
+    """By the singular values, where the product works on the matrix."""
+    left, values, right = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return left * values @ right * np.sqrt(matrix.size / np.sum(values**2))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_walk_follows_the_formulas_of_the_docs(tmp_path, device):
+    source = MLP.replace("torch.randint(3, (64,))", "torch.arange(600) % 3").replace("64", "600")
+    learner, task = make_learner(
+        tmp_path, source, batch_size=60, updates=1000, local_steps=6, device=device
+    )
+    eta, w = 0.033 * 4**0.4, as_vector(learner, learner.initial)
+    size, rates = np.sqrt(np.mean(w[:35] ** 2)), np.repeat([0.3, 0.6, 0.3], [7, 21, 3])
+    v, counts, done, usual = np.zeros((2, 31)), [0, 0], 0, 0
+    for (peer, trained), _ in zip(go_round(learner), range(5), strict=False):
+        batches = [(x.double().cpu().numpy(), y.cpu().numpy()) for x, y in task.seen[-12:]]
+        momentum = 0
+        for x, y in batches[::2]:
+            ascent = mlp_gradient(w, x[:15], y[:15])
+            g = mlp_gradient(w + 0.05 * ascent / np.linalg.norm(ascent), x, y)
+            done, counts[peer] = done + 1, counts[peer] + 1
+            usual += (np.linalg.norm(g) - usual) * max(1 / 50, 1 / done)
+            pace = min(done / 20, 1) * min(np.linalg.norm(g) / usual, 1.5)
+            momentum = 0.6 * momentum + g[:35]
+            step = orthogonalized((g[:35] + 0.6 * momentum).reshape(7, 5)).ravel()
+            w[:35] = (1 - pace * eta**2) * w[:35] - pace * eta * size * step
+            v[peer] = 0.99 * v[peer] + 0.01 * g[35:] ** 2
+            w[35:] -= pace * eta * rates * g[35:] / np.sqrt(v[peer] / (1 - 0.99 ** counts[peer]))
+        np.testing.assert_allclose(as_vector(learner, trained.weights), w, atol=5e-5, rtol=0)
+        assert trained.gradient_norm == pytest.approx(usual, rel=1e-3)
+
+
+def test_a_peer_sees_all_its_samples_before_any_again(tmp_path):
+    source = MLP + "def loss(model, batch): return model(batch[0]).square().mean()"
+    learner, task = make_learner(tmp_path, source, peers=1, batch_size=16, updates=4, local_steps=1)
+    seen = [task.seen[-2][0][:, 0] for _ in go_round(learner)]
+    assert len(torch.cat(seen).unique()) == 64
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_skewed_visit_depends_on_its_arguments_not_on_history(tmp_path, device):
+    source = CLOUDS.replace("nn.ReLU()", "nn.Dropout()")
+    settings = {"partition": "similarity:0", "updates": 48, "precision": "auto", "device": device}
+    used, fresh = (make_learner(tmp_path, source, 3, batch_size=32, **settings)[0] for _ in "ab")
+    *_, (peer, last) = go_round(used)
+    visit = Visit(0, Copy(Journey.start(3), last.weights), last.local_state, 8)
+    assert used.visit(peer, visit) == fresh.visit(peer, visit)
+
+
+@pytest.mark.parametrize("loss", ["", LOG_PROBABILITIES, SMOOTHED], ids=["plain", "nll", "own"])
+def test_peers_with_two_classes_each_teach_all_six(tmp_path, monkeypatch, loss):
+    def accuracy(partition):
+        settings = {"partition": partition, "updates": 600, "batch_size": 32, "local_steps": 40}
+        learners = (
+            make_learner(tmp_path, CLOUDS + loss, 3, seed=s, **settings)[0] for s in range(3)
+        )
+        return np.mean([figures_after_run(learner)["accuracy"] for learner in learners])
+
+    skewed = accuracy("similarity:5")
+    monkeypatch.setattr("peer.learning.tuned.skew.is_skewed", lambda counts: False)
+    assert skewed > 0.92  # uniform data gives 0.97
+    assert skewed > accuracy("similarity:5") + 0.02
+
+
+def test_a_class_that_is_rare_everywhere_stays_rare_in_the_model(tmp_path):
+    source = """
+def coins(count): return TensorDataset(torch.randn(count, 4), (torch.rand(count) < 0.1).long())
+def model(): return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+def train_data(data): return coins(4000)
+def test_data(data): return coins(4000)
+"""
+    learner, _ = make_learner(tmp_path, source, 4, updates=600, batch_size=128)
+    assert figures_after_run(learner)["loss"] < 0.35  # 0.325 for the true odds, 0.69 for even ones
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "nn.functional.nll_loss(model(batch[0]).sigmoid().log(), batch[1])",
+        "nn.functional.mse_loss(model(batch[0])[:, 0], batch[1].float())",
+        "(model(batch[0]) - model(batch[0] + 1)).square().mean()",
+    ],
+)
+def test_outputs_that_are_no_logits_are_left_alone(tmp_path, monkeypatch, loss):
+    monkeypatch.delattr("peer.learning.tuned.skew.SkewedVisit")
+    source = f"{CLOUDS}def loss(model, batch): return {loss}"
+    learner, _ = make_learner(tmp_path, source, 6, partition="similarity:0", updates=64)
+    assert len(list(go_round(learner))) == 8
+
+
+def test_batchnorm_computes_the_same_function_with_another_peers_statistics():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.BatchNorm2d(3), nn.ReLU(), nn.Conv2d(3, 2, 1), nn.BatchNorm2d(2))
+    local, elsewhere = 3 * torch.randn(200, 3, 8, 8) + 2, torch.randn(9, 3, 8, 8)
+    layers, before = BatchNorms(net), net.eval()(elsewhere)
+    with layers.measured():
+        on_arrival = net(local)
+    layers.adopt_local_statistics()
+    torch.testing.assert_close(net.train()(local), on_arrival, atol=1e-3, rtol=1e-3)
+    net(elsewhere)
+    layers.store_statistics(lambda: net(local))
+    torch.testing.assert_close(net.eval()(elsewhere), before, atol=1e-3, rtol=1e-3)
+    assert net[0].momentum == 0.1
+
+
+@pytest.mark.parametrize(
+    "initialize",
+    [nn.init.kaiming_normal_, nn.init.orthogonal_, nn.init.uniform_, nn.init.eye_, nn.init.zeros_],
+)
+def test_an_untrained_model_is_trained_at_the_full_rate(initialize):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(16, 300), nn.Linear(300, 40), nn.Linear(40, 3))
+    for layer in net:
+        initialize(layer.weight)
+    first, bias, second, *_ = roles_of(net)
+    assert first.decays and second.decays and first.rate > 0.05 and bias.rate == 0.3
+
+
+def test_pretrained_weights_move_gently_and_a_new_head_does_not(tmp_path):
+    source = CLOUDS + (
+        "def model(): return nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 64), "
+        "nn.ReLU(), nn.Linear(64, 6))"
+    )
+    learner, task = make_learner(tmp_path, source, updates=300, batch_size=32)
+    net = task.model()
+    fresh = roles_of(net)
+    net.load_state_dict(unpack(list(go_round(learner))[-1][1].weights, learner.layout))
+    net[-1].reset_parameters()
+    tuned = roles_of(net)
+    assert tuned[2].rate < fresh[2].rate / 15 and not tuned[2].decays
+    assert tuned[4] == fresh[4]
+
+
+def test_the_updates_follow_the_data_unless_shares_are_given():
+    def updates_by_peer(**settings):
+        rules, journey, updates = (
+            Settings(updates=10**6, **settings).rules,
+            Journey.start(3),
+            [0] * 3,
+        )
+        for peer, samples in list(enumerate([100, 500, 600])) * 200:
+            steps = rules.visit_steps(journey, samples)
+            journey, updates[peer] = (
+                journey.after_visit(peer, steps, samples),
+                updates[peer] + steps,
+            )
+        return updates
+
+    assert updates_by_peer() == pytest.approx([400, 2000, 2400], rel=0.02)
+    assert updates_by_peer(shares=(1, 1, 1)) == [1600] * 3
+    assert updates_by_peer(algorithm="localized-sam") == [1000] * 3
+
+
+def test_the_papers_settings_are_not_silently_ignored():
+    with pytest.raises(UserError, match="'second_moment' is a setting of localized-sam"):
+        parse_settings({"second_moment": "average"})
