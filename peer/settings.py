@@ -55,7 +55,7 @@ class Settings(BaseModel):
         description=f"{TUNED}, or the paper's {PAPERS} with the paper's K, step, walk and codec.",
     )
     updates: Count = Field(4000, description="The run's length (600 for digits).")
-    local_steps: Count = Field(8, description="K: updates per visit, on average.")
+    local_steps: Count = Field(12, description="K: updates per visit, on average.")
     rho: float = Field(0.05, ge=0, description="The radius of SAM's ascent.")
     learning_rate: Positive = Field(0.033, description="The step, relative to the weights' size.")
     damping: Positive = Field(1e-5, description=f"For {PAPERS}: delta, added to v under the root.")
@@ -69,7 +69,7 @@ class Settings(BaseModel):
         "delta", description="none sends the exact weights, delta their rounded change."
     )
     coarseness: float = Field(
-        3, gt=0, le=10, description="delta's rounding step, in units of a visit's change."
+        1.5, gt=0, le=10, description="delta's rounding step, in units of a visit's change."
     )
 
     precision: Literal["auto", "float32", "bfloat16"] = Field(

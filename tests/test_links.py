@@ -55,7 +55,7 @@ async def test_coded_hops_count_the_bytes_that_cross_the_wire(make_fleet):
     model_bytes = len(fleet.folders[0].store.load().copy.weights)
     on_the_wire = sum(proxy.forwarded_bytes for proxy in proxies.values()) - model_bytes
     assert 1 < on_the_wire / final["bytes_sent"] < 1.04
-    assert final["bytes_sent"] < 19 * model_bytes / 10
+    assert final["bytes_sent"] < 19 * model_bytes / 8
     assert all(len(list(folder.path.glob("state/reference-*"))) == 1 for folder in fleet.folders)
 
 

@@ -1,6 +1,5 @@
 """`run` and `simulate`, from the command line."""
 
-import math
 import os
 import resource
 import signal
@@ -63,13 +62,11 @@ def test_with_no_argument_four_peers_learn_digits(tmp_path):
     (out,) = tmp_path.glob("runs/*")
     result = result_of(out)
     assert result["test_accuracy"] >= 0.95
-    assert 0 < result["bytes_sent"] < result["hops"] * 4 * 9930 / 10  # of the weights in float32
+    assert 0 < result["bytes_sent"] < result["hops"] * 4 * 9930 / 6  # of the weights in float32
     assert result["final_bytes_sent"] == 3 * 4 * 9930
-    assert result["relative_communication"] == 74 / 600
+    assert result["relative_communication"] == 49 / 600
     assert Counter(visit["peer"] for visit in records_of(out, "visit")) == result["visits"]
-    assert [r["updates"] for r in records_of(out, "evaluation")] == [
-        8 * math.ceil(mark / 8) for mark in range(60, 601, 60)
-    ]
+    assert [r["updates"] for r in records_of(out, "evaluation")] == list(range(60, 601, 60))
     assert all(word in done.stderr for word in ("at peer-", "loss", "accuracy", "sent", "left"))
 
     check = textwrap.dedent(done.stdout.partition("To load it:")[2]) + (
@@ -142,7 +139,7 @@ def test_a_run_interrupted_in_any_way_ends_where_simulate_does(tmp_path, task, s
     (task.parent / "slow").unlink()
     rwpeer("run", *flags, "--out", out)
     assert_same(out, tmp_path / "simulate")
-    assert [visit["updates"] for visit in records_of(out, "visit")] == list(range(8, 1201, 8))
+    assert [visit["updates"] for visit in records_of(out, "visit")] == list(range(12, 1201, 12))
 
 
 def test_a_run_outlives_one_of_its_daemons(tmp_path, task, start_run):
@@ -219,7 +216,7 @@ def test_staged_outages_are_survived_and_counted(tmp_path, task, command):
     flags += " --simulated-update-s 0.02 --outages peer-0@0.02"
     done = rwpeer(command, "--task", task, *flags.split(), "--out", tmp_path / "out")
     result = result_of(tmp_path / "out")
-    assert (result["updates"], sum(result["visits"].values())) == (400, 50)
+    assert (result["updates"], sum(result["visits"].values())) == (400, 34)
     assert result["visits"]["peer-0"] <= 3
     assert result["reroutes"] > 0
     assert (

@@ -147,8 +147,55 @@ def test_data(data): return coins(4000)
 def test_outputs_that_are_no_logits_are_left_alone(tmp_path, monkeypatch, loss):
     monkeypatch.delattr("peer.learning.tuned.skew.SkewedVisit")
     source = f"{CLOUDS}def loss(model, batch): return {loss}"
-    learner, _ = make_learner(tmp_path, source, 6, partition="similarity:0", updates=64)
+    learner, _ = make_learner(tmp_path, source, 6, partition="similarity:0", updates=96)
     assert len(list(go_round(learner))) == 8
+
+
+AWKWARD_CLASSIFIERS = {
+    "a second output in training": """
+plain = model
+class Net(nn.Sequential):
+    def forward(self, x): return (self[0](x), x) if self.training else self[0](x)
+def model(): return Net(plain())
+def loss(model, batch): return nn.functional.cross_entropy(model(batch[0])[0], batch[1])
+""",
+    "scripted": "plain = model\ndef model(): return torch.jit.script(plain())",
+    "float64 with class weights": """
+plain = model
+def model(): return plain().double()
+def loss(model, batch):
+    return nn.functional.cross_entropy(model(batch[0].double()), batch[1], torch.ones(6).double())
+""",
+    "bfloat16 weights": """
+plain = model
+def model(): return plain().bfloat16()
+def loss(model, batch): return nn.functional.cross_entropy(model(batch[0].bfloat16()), batch[1])
+""",
+    "ignored labels": """
+def train_data(data):
+    inputs, labels = clouds(torch.arange(1200) % 6).tensors
+    return TensorDataset(inputs, labels.masked_fill(labels == 3, -100))
+""",
+    "recurrent": """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.head = nn.GRU(2, 8, batch_first=True), nn.Linear(8, 6)
+    def forward(self, x): return self.head(self.gru(x.view(-1, 4, 2))[1][0])
+model = Net
+""",
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("kind", AWKWARD_CLASSIFIERS)
+def test_awkward_classifiers_learn_on_skewed_peers(tmp_path, kind):
+    source = CLOUDS + AWKWARD_CLASSIFIERS[kind]
+    learner, _ = make_learner(
+        tmp_path, source, partition="similarity:20", updates=160, batch_size=32
+    )
+    losses = [trained.loss for _, trained in go_round(learner)]
+    assert sum(losses[-2:]) < 0.7 * sum(losses[:2])
 
 
 def test_batchnorm_computes_the_same_function_with_another_peers_statistics():
@@ -209,8 +256,8 @@ def test_the_updates_follow_the_data_unless_shares_are_given():
             )
         return updates
 
-    assert updates_by_peer() == pytest.approx([400, 2000, 2400], rel=0.02)
-    assert updates_by_peer(shares=(1, 1, 1)) == [1600] * 3
+    assert updates_by_peer() == pytest.approx([600, 3000, 3600], rel=0.02)
+    assert updates_by_peer(shares=(1, 1, 1)) == [2400] * 3
     assert updates_by_peer(algorithm="localized-sam") == [1000] * 3
 
 

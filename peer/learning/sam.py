@@ -31,7 +31,7 @@ def sam_gradients(
         ascent = gradients(loss, weights)
     if rho == 0:
         return loss.detach(), ascent
-    with _restored([*weights, *model.buffers()]):
+    with restored([*weights, *model.buffers()]):
         _ascend(weights, ascent, rho)
         return loss.detach(), gradients(loss_now(), weights)
 
@@ -40,9 +40,9 @@ def cheap_sam_gradients(
     model: nn.Module, weights: list[Tensor], rough_loss: LossNow, loss_now: LossNow, rho: float
 ) -> tuple[Tensor, list[Tensor]]:
     """With g′ from a smaller batch. The loss and BatchNorm's statistics are the second pass's."""
-    with _restored(weights if rho else []):
+    with restored(weights if rho else []):
         if rho:
-            with _restored(model.buffers()):
+            with restored(model.buffers()):
                 ascent = gradients(rough_loss(), weights)
             _ascend(weights, ascent, rho)
         loss = loss_now()
@@ -55,7 +55,7 @@ def _ascend(weights: list[Tensor], g: list[Tensor], rho: float) -> None:
 
 
 @contextmanager
-def _restored(tensors: Iterable[Tensor]) -> Iterator[None]:
+def restored(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Copies them back, since subtracting the ascent would leave rounding errors in w."""
     tensors = list(tensors)
     before = [tensor.detach().clone() for tensor in tensors]

@@ -4,7 +4,7 @@ All of it works through a hook on the model's output, so a task's own loss is se
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from peer.learning.algorithm import Site
+from peer.learning.sam import restored
 from peer.learning.tuned.batch_norms import BatchNorms
 from peer.tasks.task import Batch, is_labelled
 
@@ -24,31 +25,38 @@ _DISTILLATION_WEIGHT, _TEMPERATURE = 0.15, 3.0
 
 
 def classes_of(model: nn.Module, site: Site) -> int:
-    """0 unless batches are (input, class number), and the loss takes the model's output as logits.
-
-    Such a loss is blind to a constant added to a sample's outputs, or gets log-probabilities.
-    """
+    """0 unless a batch is (input, class number), and the loss takes the output as logits."""
     batch = site.batch(np.arange(site.batch_size))
-    if not is_labelled(batch):
-        return 0
-    with torch.no_grad(), _evaluating(model):
+    classes = 0
+    # A model may bear no hooks, or return something else in one of its modes. It trains as it is.
+    with torch.no_grad(), restored(model.buffers()), suppress(Exception):
         with _outputs_of(model) as outputs:
             site.loss(batch)
-        shape = list(outputs[0].shape) if len(outputs) == 1 and torch.is_tensor(outputs[0]) else []
-        if len(shape) != 2 or shape[0] != len(batch[1]) or batch[1].max() >= shape[1]:
-            return 0
-        if outputs[0].float().logsumexp(1).abs().max() < 0.05:
-            return shape[1]
-        # Made-up outputs, so that the answer is the same at every stage of the training.
-        logits = (
-            torch.arange(outputs[0].numel(), device=batch[1].device).view(shape).sin() / 4 + 0.5
-        )
-        shifted = logits + torch.linspace(0.1, 0.2, len(logits), device=logits.device)[:, None]
-        losses = []
-        for made_up in (logits, shifted):
-            with _outputs_of(model, lambda _, made_up=made_up: made_up):  # type: ignore[misc]
-                losses.append(site.loss(batch))
-    return shape[1] if torch.isclose(losses[0], losses[1], rtol=1e-4) else 0
+            with _evaluating(model):
+                site.loss(batch)
+        trained, evaluated = outputs
+        fits = trained.shape == evaluated.shape == (len(batch[1]), trained.shape[1])
+        if is_labelled(batch) and fits and _are_logits(model, site, batch, evaluated):
+            classes = trained.shape[1]
+    return classes
+
+
+def _are_logits(model: nn.Module, site: Site, batch: Batch, outputs: Tensor) -> bool:
+    """They are log-probabilities, or the loss is blind to a constant added to a sample's."""
+    outputs = _widened(outputs)
+    if batch[1].max() >= outputs.shape[1]:
+        return False
+    if outputs.logsumexp(1).abs().max() < 0.05:
+        return True
+
+    def loss_for(made_up: Tensor) -> Tensor:
+        with _evaluating(model), _outputs_of(model, lambda _: made_up.to(outputs)):
+            return site.loss(batch)
+
+    # Made up, so that the answer is the same at every stage of the training.
+    logits = torch.arange(outputs.numel()).view(outputs.shape).sin() / 4 + 0.5
+    shifts = torch.linspace(0.1, 0.2, len(logits))[:, None]
+    return bool(torch.isclose(loss_for(logits), loss_for(logits + shifts), rtol=1e-4))
 
 
 def count_labels(counts: Tensor, batch: Batch) -> None:
@@ -79,8 +87,10 @@ class SkewedVisit:
             _outputs_of(model) as outputs,
         ):
             site.loss(probe)
-        log_shares = ((counts + _PSEUDO_COUNT) / (counts + _PSEUDO_COUNT).sum()).log()
-        self._offsets = log_shares * _strength(outputs[0].float(), probe[1].long(), log_shares)
+        self._log_shares = ((counts + _PSEUDO_COUNT) / (counts + _PSEUDO_COUNT).sum()).log()
+        self._strengths = _STRENGTHS.to(counts.device)
+        self._misfits = torch.zeros_like(self._strengths)
+        self._fit_offsets(outputs[0], probe)
         self._caller = _LossCaller(model, site.loss)
         self._arrived = {
             name: tensor.detach().clone()
@@ -98,6 +108,7 @@ class SkewedVisit:
         """Also draws the outputs towards those of the model as it arrived."""
         with torch.no_grad(), _evaluating(self._model), _outputs_of(self._model) as before:
             torch.func.functional_call(self._caller, self._arrived, (batch,))
+        self._fit_offsets(before[0], batch)
         with _outputs_of(self._model, self._adjust) as now:
             loss = self._site.loss(batch)
         softened = [(outputs[0].float() / _TEMPERATURE).log_softmax(1) for outputs in (now, before)]
@@ -109,23 +120,25 @@ class SkewedVisit:
 
     def _adjust(self, outputs: Tensor) -> Tensor:
         """Log-probabilities stay log-probabilities."""
-        outputs = outputs.float()
+        outputs = _widened(outputs)
         return (outputs + self._offsets).log_softmax(1) + outputs.logsumexp(1, keepdim=True)
 
+    def _fit_offsets(self, logits: Tensor, batch: Batch) -> None:
+        """As much of this peer's label shares as the arriving model lacks, less a little.
 
-def _strength(logits: Tensor, labels: Tensor, log_shares: Tensor) -> Tensor:
-    """How much of this peer's label shares the model lacks, less a little.
+        Each visit thus teaches it a little of them. What all peers have in common, such as a class
+        that is rare everywhere, builds up in the model; the rest cancels.
+        """
+        candidates = logits.float()[:, :, None] + self._log_shares[:, None] * self._strengths
+        labels = batch[1].long().clamp_min(-1)[:, None].expand(-1, len(self._strengths))
+        losses = F.cross_entropy(candidates, labels, ignore_index=-1, reduction="none")
+        self._misfits += losses.sum(0)
+        strength = self._strengths[self._misfits.argmin()] - _UNDERSHOOT
+        self._offsets = self._log_shares * strength.clamp(0, 1)
 
-    Each visit thus teaches it a little of them. What all peers have in common, such as a class
-    that is rare everywhere, builds up in the model; the rest cancels.
-    """
-    strengths, logits, labels = (
-        _STRENGTHS.to(logits.device),
-        logits[labels >= 0],
-        labels[labels >= 0],
-    )
-    losses = [F.cross_entropy(logits + each * log_shares, labels) for each in strengths]
-    return (strengths[torch.stack(losses).argmin()] - _UNDERSHOOT).clamp(0, 1)
+
+def _widened(outputs: Tensor) -> Tensor:
+    return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
 
 
 class _LossCaller(nn.Module):
