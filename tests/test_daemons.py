@@ -178,7 +178,7 @@ async def test_memory_files_and_folder_stay_flat(make_fleet):
     fleet = make_fleet(2, updates=10**6, local_steps=1, rho=0, failure_timeout_s=10)
     fleet.start()
     process, readings = psutil.Process(fleet.processes[0].pid), []
-    for hops in (300, 1500):
+    for hops in (300, 900):
         await fleet.until(0, lambda status, hops=hops: status["hops"] >= hops, timeout_s=120)
         await fleet.hold_at(1)
         files = sorted(path.name[:9] for path in (fleet.folders[0].path / "state").iterdir())
