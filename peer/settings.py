@@ -55,9 +55,9 @@ class Settings(BaseModel):
         description=f"{TUNED}, or the paper's {PAPERS} with the paper's K, step, walk and codec.",
     )
     updates: Count = Field(4000, description="The run's length (600 for digits).")
-    local_steps: Count = Field(12, description="K: updates per visit, on average.")
+    local_steps: Count = Field(16, description="K: updates per visit, on average.")
     rho: float = Field(0.05, ge=0, description="The radius of SAM's ascent.")
-    learning_rate: Positive = Field(0.033, description="The step, relative to the weights' size.")
+    learning_rate: Positive = Field(0.038, description="The step, relative to the weights' size.")
     damping: Positive = Field(1e-5, description=f"For {PAPERS}: delta, added to v under the root.")
     second_moment: Literal["sum", "average"] = Field(
         "sum", description=f"For {PAPERS}: v as a sum of squared gradients, or Adam's average."

@@ -139,7 +139,7 @@ def test_a_run_interrupted_in_any_way_ends_where_simulate_does(tmp_path, task, s
     (task.parent / "slow").unlink()
     rwpeer("run", *flags, "--out", out)
     assert_same(out, tmp_path / "simulate")
-    assert [visit["updates"] for visit in records_of(out, "visit")] == list(range(12, 1201, 12))
+    assert [visit["updates"] for visit in records_of(out, "visit")] == list(range(16, 1201, 16))
 
 
 def test_a_run_outlives_one_of_its_daemons(tmp_path, task, start_run):

@@ -1,11 +1,14 @@
 """`localized-sam-tuned`: its update against float64, and what each remedy is for."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from peer.errors import UserError
+from peer.learning.learner import VisitError
 from peer.learning.tuned.batch_norms import BatchNorms
 from peer.learning.tuned.roles import roles_of
 from peer.protocol.events import Visit
@@ -72,20 +75,21 @@ def test_a_walk_follows_the_formulas_of_the_docs(tmp_path, device):
     learner, task = make_learner(
         tmp_path, source, batch_size=60, updates=1000, local_steps=6, device=device
     )
-    eta, w = 0.033 * 4**0.4, as_vector(learner, learner.initial)
-    size, rates = np.sqrt(np.mean(w[:35] ** 2)), np.repeat([0.3, 0.6, 0.3], [7, 21, 3])
+    eta, w = 0.038 * 4**0.4, as_vector(learner, learner.initial)
+    size, rates = np.sqrt(np.mean(w[:35] ** 2)), np.repeat([0.12, 1.5 / 21**0.5, 0.12], [7, 21, 3])
     v, counts, done, usual = np.zeros((2, 31)), [0, 0], 0, 0
     for (peer, trained), _ in zip(go_round(learner), range(5), strict=False):
         batches = [(x.double().cpu().numpy(), y.cpu().numpy()) for x, y in task.seen[-12:]]
         momentum = 0
         for x, y in batches[::2]:
             ascent = mlp_gradient(w, x[:15], y[:15])
-            g = mlp_gradient(w + 0.05 * ascent / np.linalg.norm(ascent), x, y)
             done, counts[peer] = done + 1, counts[peer] + 1
+            schedule = min(done / 20, 1)
+            g = mlp_gradient(w + schedule * 0.05 * ascent / np.linalg.norm(ascent), x, y)
             usual += (np.linalg.norm(g) - usual) * max(1 / 50, 1 / done)
-            pace = min(done / 20, 1) * min(np.linalg.norm(g) / usual, 1.5)
-            momentum = 0.6 * momentum + g[:35]
-            step = orthogonalized((g[:35] + 0.6 * momentum).reshape(7, 5)).ravel()
+            pace = schedule * min(np.linalg.norm(g) / usual, 1)
+            momentum = 0.75 * momentum + g[:35]
+            step = orthogonalized((g[:35] + 0.75 * momentum).reshape(7, 5)).ravel()
             w[:35] = (1 - pace * eta**2) * w[:35] - pace * eta * size * step
             v[peer] = 0.99 * v[peer] + 0.01 * g[35:] ** 2
             w[35:] -= pace * eta * rates * g[35:] / np.sqrt(v[peer] / (1 - 0.99 ** counts[peer]))
@@ -148,7 +152,7 @@ def test_outputs_that_are_no_logits_are_left_alone(tmp_path, monkeypatch, loss):
     monkeypatch.delattr("peer.learning.tuned.skew.SkewedVisit")
     source = f"{CLOUDS}def loss(model, batch): return {loss}"
     learner, _ = make_learner(tmp_path, source, 6, partition="similarity:0", updates=96)
-    assert len(list(go_round(learner))) == 8
+    assert len(list(go_round(learner))) == 6
 
 
 AWKWARD_CLASSIFIERS = {
@@ -158,6 +162,11 @@ class Net(nn.Sequential):
     def forward(self, x): return (self[0](x), x) if self.training else self[0](x)
 def model(): return Net(plain())
 def loss(model, batch): return nn.functional.cross_entropy(model(batch[0])[0], batch[1])
+""",
+    "a loss that works only in training": """
+def loss(model, batch):
+    assert model.training
+    return nn.functional.cross_entropy(model(batch[0]), batch[1])
 """,
     "scripted": "plain = model\ndef model(): return torch.jit.script(plain())",
     "float64 with class weights": """
@@ -198,6 +207,28 @@ def test_awkward_classifiers_learn_on_skewed_peers(tmp_path, kind):
     assert sum(losses[-2:]) < 0.7 * sum(losses[:2])
 
 
+@pytest.mark.parametrize("failing_call", range(1, 7))
+def test_a_passing_error_changes_nothing_about_later_visits(tmp_path, failing_call):
+    source = (
+        CLOUDS
+        + """
+calls = []
+def loss(model, batch):
+    calls.append(None)
+    if len(calls) == failing_call: raise MemoryError
+    return nn.functional.cross_entropy(model(batch[0]), batch[1])
+"""
+    )
+    results = []
+    for call in (failing_call, 0):
+        learner, task = make_learner(tmp_path, source, partition="similarity:0", batch_size=32)
+        task.failing_call, visit = call, Visit(0, Copy(Journey.start(2), learner.initial), b"", 4)
+        with contextlib.suppress(VisitError):
+            learner.visit(0, visit)
+        results.append(learner.visit(0, visit))
+    assert results[0] == results[1]
+
+
 def test_batchnorm_computes_the_same_function_with_another_peers_statistics():
     torch.manual_seed(0)
     net = nn.Sequential(nn.BatchNorm2d(3), nn.ReLU(), nn.Conv2d(3, 2, 1), nn.BatchNorm2d(2))
@@ -223,7 +254,7 @@ def test_an_untrained_model_is_trained_at_the_full_rate(initialize):
     for layer in net:
         initialize(layer.weight)
     first, bias, second, *_ = roles_of(net)
-    assert first.decays and second.decays and first.rate > 0.05 and bias.rate == 0.3
+    assert first.decays and second.decays and first.rate > 0.05 and bias.rate == 0.12
 
 
 def test_pretrained_weights_move_gently_and_a_new_head_does_not(tmp_path):
@@ -256,8 +287,8 @@ def test_the_updates_follow_the_data_unless_shares_are_given():
             )
         return updates
 
-    assert updates_by_peer() == pytest.approx([600, 3000, 3600], rel=0.02)
-    assert updates_by_peer(shares=(1, 1, 1)) == [2400] * 3
+    assert updates_by_peer() == pytest.approx([800, 4000, 4800], rel=0.02)
+    assert updates_by_peer(shares=(1, 1, 1)) == [3200] * 3
     assert updates_by_peer(algorithm="localized-sam") == [1000] * 3
 
 

@@ -45,7 +45,7 @@ def make_learner(tmp_path, source, peers=2, **settings):
 
 
 def visit(learner, peer=0, weights=None, state=b"", turn=0, steps=5):
-    journey = Journey.start(2)._replace(turn=turn)
+    journey = Journey.start(2)._replace(visits=(turn, 0))
     return learner.visit(peer, Visit(0, Copy(journey, weights or learner.initial), state, steps))
 
 

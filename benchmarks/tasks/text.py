@@ -10,9 +10,12 @@ from torch.utils.data import TensorDataset
 CONTEXT, WIDTH, SYMBOLS = 32, 64, 256
 
 
+def documentation() -> str:
+    return " ".join(" ".join(sorted(set(topics.values()))).split())
+
+
 def _windows() -> Tensor:
-    text = " ".join(" ".join(sorted(set(topics.values()))).split()).encode()
-    return torch.tensor(list(text)).unfold(0, CONTEXT + 1, CONTEXT)
+    return torch.tensor(list(documentation().encode())).unfold(0, CONTEXT + 1, CONTEXT)
 
 
 def train_data(data: Path) -> TensorDataset:

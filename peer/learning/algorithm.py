@@ -25,6 +25,9 @@ class Site(NamedTuple):
     precision: torch.dtype
     report: Callable[[Tensor], None]  # to be called with the loss of each update
 
+    def random_batch(self, chance: np.random.Generator) -> Batch:
+        return self.batch(chance.choice(self.samples, self.batch_size, replace=False))
+
 
 class Algorithm(Protocol):
     """Built once, from the initial model and the settings."""
@@ -45,3 +48,10 @@ def trainable(model: nn.Module) -> list[Tensor]:
 def zeros_for(weight: Tensor) -> Tensor:
     """Optimizer state in half precision would underflow."""
     return torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
+
+
+def mean_squares(v: list[Tensor], g: list[Tensor], decay: float, updates: int) -> list[Tensor]:
+    """Takes g² into the moving average v. Returns a copy without its bias towards 0."""
+    torch._foreach_mul_(v, decay)
+    torch._foreach_addcmul_(v, g, g, value=1 - decay)
+    return list(torch._foreach_div(v, 1 - decay**updates))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from peer.learning.algorithm import LocalState, Site, trainable, zeros_for
+from peer.learning.algorithm import LocalState, Site, mean_squares, trainable, zeros_for
 from peer.learning.sam import sam_gradients
 from peer.protocol.events import Visit
 from peer.settings import Settings
@@ -27,8 +27,7 @@ class LocalizedSam:
     ) -> float:
         weights = trainable(self._model)
         for _ in range(visit.steps):
-            batch = site.batch(chance.choice(site.samples, site.batch_size, replace=False))
-            loss_now = partial(site.loss, batch)
+            loss_now = partial(site.loss, site.random_batch(chance))
             loss, g = sam_gradients(self._model, weights, loss_now, self._settings.rho)
             self._update(weights, g, state)
             site.report(loss)
@@ -40,11 +39,9 @@ class LocalizedSam:
         updates += 1
         if settings.second_moment == "sum":
             torch._foreach_addcmul_(v, g, g)
-            root = torch._foreach_add(v, settings.damping)
+            root = list(torch._foreach_add(v, settings.damping))
         else:
-            torch._foreach_mul_(v, _AVERAGE_DECAY)
-            torch._foreach_addcmul_(v, g, g, value=1 - _AVERAGE_DECAY)
-            root = torch._foreach_div(v, 1 - _AVERAGE_DECAY ** int(updates))
+            root = mean_squares(v, g, _AVERAGE_DECAY, int(updates))
             torch._foreach_add_(root, settings.damping)
         torch._foreach_sqrt_(root)
         torch._foreach_addcdiv_(weights, g, root, value=-settings.learning_rate)

@@ -1,7 +1,7 @@
 """Sharpness-aware minimization: the gradient at the worst point nearby. It wraps any update."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,11 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
     return norm
 
 
+def same_randomness(device: torch.device) -> AbstractContextManager[None]:
+    """What follows it draws the numbers that it would have drawn without it."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
 def sam_gradients(
     model: nn.Module, weights: list[Tensor], loss_now: LossNow, rho: float
 ) -> tuple[Tensor, list[Tensor]]:
@@ -25,8 +30,7 @@ def sam_gradients(
 
     Both passes see the same dropout, and only the first leaves its mark on BatchNorm's statistics.
     """
-    device = weights[0].device
-    with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=rho > 0):
+    with same_randomness(weights[0].device) if rho else nullcontext():
         loss = loss_now()
         ascent = gradients(loss, weights)
     if rho == 0:

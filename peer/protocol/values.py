@@ -62,7 +62,6 @@ class Journey(NamedTuple):
     stamp: Stamp
     visits: tuple[int, ...]  # per peer, those that made an update
     skips: tuple[int, ...]  # and those that made none
-    turn: int = 0  # all visits, failed ones too: with the seed, the source of all randomness
     hops: int = 0
     bytes_sent: int = 0
     reroutes: int = 0
@@ -78,6 +77,11 @@ class Journey(NamedTuple):
     def start(cls, peers: int) -> "Journey":
         return cls(Stamp(), (0,) * peers, (0,) * peers)
 
+    @property
+    def turn(self) -> int:
+        """All visits, failed ones too: with the seed, the source of all randomness."""
+        return sum(self.visits) + sum(self.skips)
+
     def after_visit(
         self, peer: int, steps: int, samples: int = 0, gradient_norm: float = 0.0
     ) -> "Journey":
@@ -89,7 +93,6 @@ class Journey(NamedTuple):
             skips=tuple(skips),
             samples=self.samples + samples,
             gradient_norm=gradient_norm or self.gradient_norm,
-            turn=self.turn + 1,
             visited=True,
             restarts=0,
         )

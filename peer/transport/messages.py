@@ -73,7 +73,6 @@ class Decoder:
         _expect(message.previous < self._peers, "a member's number")
         _expect(0 <= message.gradient_norm < math.inf, "a finite norm")
         counts = (
-            message.turn,
             message.hops,
             message.bytes_sent,
             message.reroutes,

@@ -42,7 +42,7 @@ class References:
         with contextlib.suppress(OSError):
             held = self._all()
             links = list(dict.fromkeys([new.peer, *(each.peer for each in held)]))[:MAX_LINKS]
-            base = next((r for r in self.of_link(new.peer) if r.sha256 == base_sha256), None)
+            base = next((r for r in held if (r.peer, r.sha256) == (new.peer, base_sha256)), None)
             for each in held:
                 if each.peer not in links or (each.peer == new.peer and each != base):
                     self._disk.remove(each.name)

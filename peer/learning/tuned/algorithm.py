@@ -1,5 +1,6 @@
 """One visit of `localized-sam-tuned`."""
 
+from contextlib import suppress
 from functools import lru_cache, partial
 
 import numpy as np
@@ -8,20 +9,24 @@ from torch import nn
 
 from peer.learning.algorithm import LocalState, Site, trainable
 from peer.learning.partition import Indices
-from peer.learning.sam import cheap_sam_gradients, total_norm
+from peer.learning.sam import cheap_sam_gradients, same_randomness, total_norm
 from peer.learning.tuned import base_update, skew
 from peer.learning.tuned.roles import roles_of
 from peer.protocol.events import Visit
 from peer.settings import Settings
 
 _REFERENCE_UPDATES, _LENGTH_EXPONENT, _MAX_SPEED_UP = 4000, 0.4, 2.5
-_WARM_UP, _DECAY, _NORM_MEMORY = 0.02, 0.7, 0.05  # shares of the run
-_MAX_RELATIVE_NORM = 1.5
+_WARM_UP, _DECAY, _NORM_MEMORY = 0.02, 0.9, 0.05  # shares of the run
 _ASCENT_SHARE, _MIN_ASCENT_SAMPLES = 1 / 4, 8
 
 
 def schedule(done: int, updates: int) -> float:
     return min((done + 1) / (_WARM_UP * updates), 1, (updates - done) / (_DECAY * updates))
+
+
+def _relative_norm(norm: torch.Tensor, usual: torch.Tensor) -> torch.Tensor:
+    """The base update ignores a gradient's size. A peer with little to teach should step less."""
+    return (norm / usual.clamp_min(1e-30)).clamp_max(1)
 
 
 class TunedSam:
@@ -30,6 +35,7 @@ class TunedSam:
         speed_up = (_REFERENCE_UPDATES / settings.updates) ** _LENGTH_EXPONENT
         self._learning_rate = settings.learning_rate * min(speed_up, _MAX_SPEED_UP)
         self._classes: dict[int, int] = {}
+        self._gives_logits: dict[int, bool] = {}
 
     def initial_state(self, site: Site) -> LocalState:
         if site.peer not in self._classes:
@@ -52,17 +58,15 @@ class TunedSam:
 
         for done in range(journey.stamp.updates, journey.stamp.updates + visit.steps):
             positions = self._positions(site, int(state["updates"]))
-            batch, rough_batch = site.batch(positions), site.batch(positions[:rough_size])
+            batch = site.batch(positions)
+            rough_batch = site.batch(positions[:rough_size]) if settings.rho else None
             skew.count_labels(counts, batch)
-            value, g = cheap_sam_gradients(
-                model, weights, partial(rough_loss, rough_batch), partial(loss, batch), settings.rho
-            )
-            # The base update ignores a gradient's size. This keeps a peer with little left to teach
-            # from stepping as far as the others.
+            pace = schedule(done, settings.updates)
+            losses = partial(rough_loss, rough_batch), partial(loss, batch)
+            value, g = cheap_sam_gradients(model, weights, *losses, pace * settings.rho)
             norm = total_norm(g).float()
             usual_norm = usual_norm.lerp(norm, max(forgetting, 1 / (done + 1)))
-            relative_norm = (norm / usual_norm.clamp_min(1e-30)).clamp_max(_MAX_RELATIVE_NORM)
-            update(g, self._learning_rate, relative_norm * schedule(done, settings.updates))
+            update(g, self._learning_rate, pace * _relative_norm(norm, usual_norm))
             site.report(value)
         if skewed:
             skewed.leave()
@@ -73,14 +77,21 @@ class TunedSam:
     ) -> skew.SkewedVisit | None:
         if not len(counts):
             return None
-        probe = site.batch(chance.choice(site.samples, site.batch_size, replace=False))
+        probe = site.random_batch(chance)
         skew.count_labels(counts, probe)
-        return (
-            skew.SkewedVisit(self._model, site, counts, probe) if skew.is_skewed(counts) else None
-        )
+        if not skew.is_skewed(counts):
+            return None
+        if site.peer not in self._gives_logits:
+            # A loss that works only in training mode trains as it is. The next visit asks again,
+            # in case the error was a passing one.
+            with suppress(Exception), same_randomness(counts.device):
+                self._gives_logits[site.peer] = skew.gives_logits(self._model, site, probe)
+        if not self._gives_logits.get(site.peer):
+            return None
+        return skew.SkewedVisit(self._model, site, counts, probe)
 
     def _positions(self, site: Site, own_updates: int) -> Indices:
-        """Each peer goes through all of its samples before it repeats one, across its visits."""
+        """A peer's epochs go on across its visits. Each leaves out less than a batch."""
         epoch, batch = divmod(own_updates, site.samples // site.batch_size)
         order = _order(self._settings.seed, site.peer, epoch, site.samples)
         return order[batch * site.batch_size : (batch + 1) * site.batch_size]

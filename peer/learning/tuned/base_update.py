@@ -5,10 +5,10 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from peer.learning.algorithm import LocalState, zeros_for
+from peer.learning.algorithm import LocalState, mean_squares, zeros_for
 from peer.learning.tuned.roles import Role
 
-_MOMENTUM = 0.6
+_MOMENTUM = 0.75
 _SQUARES_DECAY = 0.99
 _TINY = 1e-20
 # Muon's iteration (Jordan et al., 2024). It takes all singular values near 1, not to it.
@@ -61,9 +61,7 @@ class BaseUpdate:
     def _update_others(self, g: list[Tensor], learning_rate: float, pace: Tensor) -> None:
         v = [self._state[f"v{index}"] for index in self._others]
         g = [_real(g[index]) for index in self._others]
-        torch._foreach_mul_(v, _SQUARES_DECAY)
-        torch._foreach_addcmul_(v, g, g, value=1 - _SQUARES_DECAY)
-        root = torch._foreach_div(v, 1 - _SQUARES_DECAY ** int(self._state["updates"]))
+        root = mean_squares(v, g, _SQUARES_DECAY, int(self._state["updates"]))
         torch._foreach_sqrt_(root)
         torch._foreach_add_(root, 1e-8)
         torch._foreach_addcdiv_(

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-# Multiples of the learning rate. The output layer's shrinks with its inputs beyond `_HEAD_INPUTS`.
-_VECTOR_RATE, _HEAD_RATE, _HEAD_INPUTS = 0.3, 0.6, 64
+from peer.learning.algorithm import trainable
+
+_VECTOR_RATE = 0.12
+_HEAD_SPEED_UP = 1.5  # it has to grow, where the other matrices only turn
 _PRETRAINED_RATE = 1 / 30
 _MIN_SIDE_TO_JUDGE = 16
-_TRAINED_FROM_SPIKE = 1.3
+_NEW_BELOW_SPIKE, _TRAINED_FROM_SPIKE = 1.05, 1.3
 _POWER_ITERATIONS = 12
 
 
@@ -31,20 +33,20 @@ def roles_of(model: nn.Module) -> list[Role]:
     spikes = {w: spike for w in model.parameters() if (spike := _spike(w)) is not None}
     pretrained = bool(spikes) and statistics.median(spikes.values()) > _TRAINED_FROM_SPIKE
 
-    def role(weight: nn.Parameter) -> Role:
+    def role(weight: Tensor) -> Role:
         if weight.dim() < 2 or weight.is_complex() or not weight.numel():
             return Role(False, _VECTOR_RATE * (_PRETRAINED_RATE if pretrained else 1), False)
         inputs, rms = weight[0].numel(), _rms(weight)
         # A new head, or an adapter, on a pretrained model has everything to learn.
-        is_new = not rms or spikes.get(weight, 0 if weight is head else math.inf) < 1.1
+        is_new = not rms or spikes.get(weight, 0 if weight is head else math.inf) < _NEW_BELOW_SPIKE
         caution = _PRETRAINED_RATE if pretrained and not is_new else 1
+        usual_size = (3 * inputs) ** -0.5  # PyTorch's
         if weight is head and weight not in tables:
-            return Role(False, caution * _HEAD_RATE * min(1, _HEAD_INPUTS / inputs), False)
+            return Role(False, caution * _HEAD_SPEED_UP * usual_size, False)
         orthogonal = weight not in tables
-        size = rms or (3 * inputs) ** -0.5  # PyTorch's, for a layer that starts at 0
-        return Role(orthogonal, caution * size, decays=orthogonal and not pretrained)
+        return Role(orthogonal, caution * (rms or usual_size), decays=orthogonal and not pretrained)
 
-    return [role(weight) for weight in model.parameters() if weight.requires_grad]
+    return [role(weight) for weight in trainable(model)]
 
 
 def _rms(weight: Tensor) -> float:

@@ -4,7 +4,7 @@ All of it works through a hook on the model's output, so a task's own loss is se
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,38 +25,40 @@ _DISTILLATION_WEIGHT, _TEMPERATURE = 0.15, 3.0
 
 
 def classes_of(model: nn.Module, site: Site) -> int:
-    """0 unless a batch is (input, class number), and the loss takes the output as logits."""
+    """0 unless a batch is (input, class number), and the model gives a row of scores for each."""
     batch = site.batch(np.arange(site.batch_size))
-    classes = 0
-    # A model may bear no hooks, or return something else in one of its modes. It trains as it is.
-    with torch.no_grad(), restored(model.buffers()), suppress(Exception):
-        with _outputs_of(model) as outputs:
+    if not is_labelled(batch) or isinstance(model, torch.jit.ScriptModule):  # it bears no hooks
+        return 0
+    with torch.no_grad(), restored(model.buffers()), _outputs_of(model) as outputs:
+        site.loss(batch)
+    match outputs:
+        case [Tensor(shape=[rows, classes])] if rows == len(batch[1]):
+            return int(classes)
+    return 0
+
+
+def gives_logits(model: nn.Module, site: Site, batch: Batch) -> bool:
+    """Its outputs are log-probabilities, or the loss is blind to a constant added to a sample's.
+
+    Raises whatever the task's loss raises with the model in evaluation mode.
+    """
+    with torch.no_grad(), _evaluating(model):
+        with _outputs_of(model) as seen:
             site.loss(batch)
-            with _evaluating(model):
-                site.loss(batch)
-        trained, evaluated = outputs
-        fits = trained.shape == evaluated.shape == (len(batch[1]), trained.shape[1])
-        if is_labelled(batch) and fits and _are_logits(model, site, batch, evaluated):
-            classes = trained.shape[1]
-    return classes
+        outputs = _widened(seen[0])
+        if batch[1].max() >= outputs.shape[1]:
+            return False
+        if outputs.logsumexp(1).abs().max() < 0.05:
+            return True
 
+        def loss_for(made_up: Tensor) -> Tensor:
+            with _outputs_of(model, lambda _: made_up.to(outputs)):
+                return site.loss(batch)
 
-def _are_logits(model: nn.Module, site: Site, batch: Batch, outputs: Tensor) -> bool:
-    """They are log-probabilities, or the loss is blind to a constant added to a sample's."""
-    outputs = _widened(outputs)
-    if batch[1].max() >= outputs.shape[1]:
-        return False
-    if outputs.logsumexp(1).abs().max() < 0.05:
-        return True
-
-    def loss_for(made_up: Tensor) -> Tensor:
-        with _evaluating(model), _outputs_of(model, lambda _: made_up.to(outputs)):
-            return site.loss(batch)
-
-    # Made up, so that the answer is the same at every stage of the training.
-    logits = torch.arange(outputs.numel()).view(outputs.shape).sin() / 4 + 0.5
-    shifts = torch.linspace(0.1, 0.2, len(logits))[:, None]
-    return bool(torch.isclose(loss_for(logits), loss_for(logits + shifts), rtol=1e-4))
+        # Made up, so that the answer is the same at every stage of the training.
+        logits = torch.arange(outputs.numel()).view(outputs.shape).sin() / 4 + 0.5
+        shifts = torch.linspace(0.1, 0.2, len(logits))[:, None]
+        return bool(torch.isclose(loss_for(logits), loss_for(logits + shifts), rtol=1e-4))
 
 
 def count_labels(counts: Tensor, batch: Batch) -> None:
@@ -87,7 +89,7 @@ class SkewedVisit:
             _outputs_of(model) as outputs,
         ):
             site.loss(probe)
-        self._log_shares = ((counts + _PSEUDO_COUNT) / (counts + _PSEUDO_COUNT).sum()).log()
+        self._counts = counts  # they go on growing
         self._strengths = _STRENGTHS.to(counts.device)
         self._misfits = torch.zeros_like(self._strengths)
         self._fit_offsets(outputs[0], probe)
@@ -129,12 +131,13 @@ class SkewedVisit:
         Each visit thus teaches it a little of them. What all peers have in common, such as a class
         that is rare everywhere, builds up in the model; the rest cancels.
         """
-        candidates = logits.float()[:, :, None] + self._log_shares[:, None] * self._strengths
+        log_shares = (self._counts + _PSEUDO_COUNT).log().log_softmax(0)
+        candidates = logits.float()[:, :, None] + log_shares[:, None] * self._strengths
         labels = batch[1].long().clamp_min(-1)[:, None].expand(-1, len(self._strengths))
         losses = F.cross_entropy(candidates, labels, ignore_index=-1, reduction="none")
         self._misfits += losses.sum(0)
         strength = self._strengths[self._misfits.argmin()] - _UNDERSHOOT
-        self._offsets = self._log_shares * strength.clamp(0, 1)
+        self._offsets = log_shares * strength.clamp(0, 1)
 
 
 def _widened(outputs: Tensor) -> Tensor:

@@ -108,16 +108,14 @@ class Journey(_message.Message):
 
     STAMP_FIELD_NUMBER: _builtins.int
     VISITS_FIELD_NUMBER: _builtins.int
-    TURN_FIELD_NUMBER: _builtins.int
+    SKIPS_FIELD_NUMBER: _builtins.int
     HOPS_FIELD_NUMBER: _builtins.int
     BYTES_SENT_FIELD_NUMBER: _builtins.int
     REROUTES_FIELD_NUMBER: _builtins.int
     TAKEOVERS_FIELD_NUMBER: _builtins.int
     PREVIOUS_FIELD_NUMBER: _builtins.int
-    SKIPS_FIELD_NUMBER: _builtins.int
     SAMPLES_FIELD_NUMBER: _builtins.int
     GRADIENT_NORM_FIELD_NUMBER: _builtins.int
-    turn: _builtins.int
     hops: _builtins.int
     bytes_sent: _builtins.int
     reroutes: _builtins.int
@@ -136,19 +134,18 @@ class Journey(_message.Message):
         *,
         stamp: Global___Stamp | None = ...,
         visits: _abc.Iterable[_builtins.int] | None = ...,
-        turn: _builtins.int = ...,
+        skips: _abc.Iterable[_builtins.int] | None = ...,
         hops: _builtins.int = ...,
         bytes_sent: _builtins.int = ...,
         reroutes: _builtins.int = ...,
         takeovers: _builtins.int = ...,
         previous: _builtins.int = ...,
-        skips: _abc.Iterable[_builtins.int] | None = ...,
         samples: _builtins.int = ...,
         gradient_norm: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stamp", b"stamp"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_sent", b"bytes_sent", "gradient_norm", b"gradient_norm", "hops", b"hops", "previous", b"previous", "reroutes", b"reroutes", "samples", b"samples", "skips", b"skips", "stamp", b"stamp", "takeovers", b"takeovers", "turn", b"turn", "visits", b"visits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_sent", b"bytes_sent", "gradient_norm", b"gradient_norm", "hops", b"hops", "previous", b"previous", "reroutes", b"reroutes", "samples", b"samples", "skips", b"skips", "stamp", b"stamp", "takeovers", b"takeovers", "visits", b"visits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
