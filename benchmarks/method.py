@@ -4,8 +4,8 @@ import json
 import multiprocessing
 import os
 import re
+import shutil
 import statistics
-import tempfile
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import ExitStack
 from pathlib import Path
@@ -37,10 +37,11 @@ RunsFile = Annotated[Path, typer.Option(help="One line for each finished run.")]
 def measure(
     pattern: Annotated[str, typer.Argument(help="A regular expression for TABLE/CASE/SEED.")] = "",
     cifar: Annotated[Path | None, typer.Option(help="Holds cifar10/ and cifar100/.")] = None,
+    work: Annotated[Path, typer.Option(help="For unfinished runs.")] = Path("runs/method"),
     jobs: int = os.cpu_count() or 1,
     runs_file: RunsFile = RUNS_FILE,
 ) -> None:
-    """Adds the runs that the file lacks, on one core each."""
+    """Adds the runs that the file lacks, on one core each. Interrupted ones resume."""
     wanted = [
         (index, seed)
         for index, case in enumerate(CASES)
@@ -50,7 +51,7 @@ def measure(
     ]
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(jobs, spawn, max_tasks_per_child=1) as pool:
-        for done in as_completed([pool.submit(_simulate, *each, cifar) for each in wanted]):
+        for done in as_completed([pool.submit(_simulate, *each, cifar, work) for each in wanted]):
             run = done.result()
             with runs_file.open("a") as file:
                 file.write(json.dumps(run) + "\n")
@@ -76,22 +77,25 @@ def _runs_of(case: Case, runs_file: Path) -> list[Run]:
     return [run for run in runs if (run["table"], run["case"]) == (case.table, case.name)]
 
 
-def _simulate(index: int, seed: int, cifar: Path | None) -> Run:
+def _simulate(index: int, seed: int, cifar: Path | None, work: Path) -> Run:
     from orchestrator.experiment import Experiment
     from orchestrator.simulation import simulate
 
     case = CASES[index]
     drawn = case.table == "cifar10" and case.name in _DRAWN
-    values = {"peers": 20, "threads": 1, "seed": seed, "evaluations": 10 if drawn else 1}
+    values: dict[str, Any] = {"peers": 20, "threads": 1, "seed": seed}
+    values["evaluations"] = 10 if drawn else 1
     if cifar and re.search("cifar|resnet", task := Path(case.settings["task"]).stem):
         values["data"] = str(cifar / ("cifar100" if task == "cifar100" else "cifar10"))
     plan = Plan.make("simulate", parse_settings(values | case.settings))
-    with tempfile.TemporaryDirectory() as out, ExitStack() as patches:
+    out = work / f"{case.table}-{case.name}-{seed}"
+    with ExitStack() as patches:
         for target, replacement in case.patches:
             patches.enter_context(patch(target, replacement))
-        experiment = Experiment(RunFolder(Path(out), plan), lambda tally: None)
-        result = experiment.conduct(simulate, resume=False)
-        records = map(json.loads, Path(out, METRICS_FILE).read_text().splitlines())
+        experiment = Experiment(RunFolder(out, plan), lambda tally: None)
+        result = experiment.conduct(simulate)
+    records = map(json.loads, (out / METRICS_FILE).read_text().splitlines())
+    shutil.rmtree(out)
     run = {"table": case.table, "case": case.name, "seed": seed} | {k: result[k] for k in _KEPT}
     if drawn:
         run["curve"] = [
@@ -119,7 +123,9 @@ def _draw(runs_file: Path, picture: Path) -> None:
             sent_mb, accuracies = (np.array([run["curve"] for run in runs]) * (1e-6, 100)).T
             x, y = sent_mb.mean(1), accuracies.mean(1)
             (line,) = axes.plot(x, y, marker="o", markevery=[-1], label=_DRAWN[case.name])
-            axes.fill_between(x, accuracies.min(1), accuracies.max(1), fc=line.get_c(), alpha=0.2)
+            axes.fill_between(
+                x, accuracies.min(1), accuracies.max(1), fc=line.get_color(), alpha=0.2
+            )
             end = f"{y[-1]:.1f}%, {x[-1]:.3g} MB"
             axes.annotate(end, (x[-1], y[-1]), (0, 7), textcoords="offset points", ha="center")
     axes.set(xscale="log", xlabel="Sent, MB", ylabel="Test accuracy, %", ylim=(20, 100))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from peer.settings import PAPERS
 
 _TUNED = "peer.learning.tuned"
-_SKEWED = {"partition": "dirichlet:0.1"}
+_SKEWED = "dirichlet:0.1"
 
 
 class Case(NamedTuple):
@@ -46,10 +46,9 @@ CASES = [
     _cifar10("4,000 updates"),
     _cifar10("600 updates", updates=600),
     _cifar10("no codec", codec="none"),
-    _cifar10("Dirichlet 0.1", **_SKEWED),
+    _cifar10("Dirichlet 0.1", partition=_SKEWED),
     _cifar10("Dirichlet 0.5", partition="dirichlet:0.5"),
-    _cifar10("Dirichlet 0.1, expander", topology="expander", **_SKEWED),
-    _cifar10("markov walk", walk="markov"),
+    _cifar10("Dirichlet 0.1, expander", topology="expander", partition=_SKEWED),
     _cifar10(PAPERS, algorithm=PAPERS),
     _cifar10("20,000 updates", 2, updates=20_000),
     _cifar10("20,000 updates, no SAM", 1, updates=20_000, rho=0),
@@ -67,21 +66,25 @@ CASES = [
     _ablation("markov walk", walk="markov"),
     _ablation("self-repellent walk", walk="self-repellent"),
     _ablation(PAPERS, algorithm=PAPERS),
-    _ablation("defaults", partition="dirichlet:0.1"),
+    _ablation("defaults", partition=_SKEWED),
     *(
-        _ablation(name, (f"{_TUNED}.{target}", replacement), partition="dirichlet:0.1")
+        _ablation(name, (f"{_TUNED}.{target}", replacement), partition=_SKEWED)
         for name, target, replacement in (
             ("no label offsets", "skew._UNDERSHOOT", 10),
             ("no distillation", "skew._DISTILLATION_WEIGHT", 0),
-            ("plain BatchNorm", "batch_norms.BatchNorms.adopt_local_statistics", lambda self: None),
+            (
+                "no BatchNorm rewriting",
+                "batch_norms.BatchNorms.adopt_local_statistics",
+                lambda self: None,
+            ),
             ("none of the three", "skew.is_skewed", lambda counts: False),
         )
     ),
-    _ablation("no pace", _NO_PACE, partition="dirichlet:0.1"),
-    _ablation("visits of equal length", shares=",".join("1" * 20), partition="dirichlet:0.1"),
-    _ablation("markov walk", walk="markov", partition="dirichlet:0.1"),
-    _ablation("self-repellent walk", walk="self-repellent", partition="dirichlet:0.1"),
-    _ablation(PAPERS, algorithm=PAPERS, partition="dirichlet:0.1"),
+    _ablation("no pace", _NO_PACE, partition=_SKEWED),
+    _ablation("visits of equal length", shares=",".join("1" * 20), partition=_SKEWED),
+    _ablation("markov walk", walk="markov", partition=_SKEWED),
+    _ablation("self-repellent walk", walk="self-repellent", partition=_SKEWED),
+    _ablation(PAPERS, algorithm=PAPERS, partition=_SKEWED),
     *_beside_the_papers("held-out", "CIFAR-100", 1, task="cifar100", updates=2000),
     *_beside_the_papers("held-out", "50 peers", 1, task="cifar10", peers=50, updates=2000),
     *_beside_the_papers("held-out", "Fashion-MNIST", 3, task="fashion-mnist"),

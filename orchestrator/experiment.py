@@ -2,6 +2,7 @@
 
 import json
 import platform
+import shutil
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -36,11 +37,11 @@ class Experiment:
         self.learner.load_test_data()
         self.tally = Tally()
 
-    def conduct(self, train: Callable[["Experiment"], Outcome], resume: bool) -> dict[str, Any]:
+    def conduct(self, train: Callable[["Experiment"], Outcome]) -> dict[str, Any]:
         """Returns the result, as written."""
         path = self.folder.path
         with self.folder.claimed():
-            if not resume:
+            if not self.plan.resumes:
                 (path / files.JOURNAL_FILE).unlink(missing_ok=True)
             self.journal = Journal(path / files.JOURNAL_FILE)
             earlier = self.journal.read_new()
@@ -115,6 +116,7 @@ class Experiment:
         }
         self.folder.write(files.RESULT_FILE, result)
         (path / files.JOURNAL_FILE).unlink()
+        shutil.rmtree(path / files.CHECKPOINT_FOLDER, ignore_errors=True)
         return result
 
 

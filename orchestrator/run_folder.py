@@ -25,6 +25,7 @@ from peer.settings import BUILT_IN_TOPOLOGIES, Settings
 RUN_FORMAT = 1
 RUN_FILE, RESULT_FILE, METRICS_FILE = "run.json", "result.json", "metrics.jsonl"
 MODEL_FILE, JOURNAL_FILE, PEERS_FOLDER = "model.safetensors", "journal.jsonl", "peers"
+CHECKPOINT_FOLDER = "checkpoint"
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,11 @@ class Plan:
         return {"command": self.command} | self.settings.model_dump(mode="json") | self.sources
 
     @property
+    def resumes(self) -> bool:
+        """A virtual network's state is not kept."""
+        return self.command == "run" or not self.outages
+
+    @property
     def default_folder(self) -> Path:
         digest = hashlib.sha256(json.dumps(self.identity).encode()).hexdigest()
         return Path("runs") / f"{Path(self.settings.task).stem}-{digest[:6]}"
@@ -90,7 +96,8 @@ class RunFolder:
                 raise UserError(f"Another command has just finished the run in {self.path}.")
             self.run, self._is_new = stored or self.run, stored is None
             if self._is_new:
-                shutil.rmtree(self.path / PEERS_FOLDER, ignore_errors=True)
+                for name in (PEERS_FOLDER, CHECKPOINT_FOLDER):
+                    shutil.rmtree(self.path / name, ignore_errors=True)
                 (self.path / JOURNAL_FILE).unlink(missing_ok=True)
             self.write(
                 RUN_FILE, {"format": RUN_FORMAT, "run": self.run, "identity": self._identity}

@@ -3,8 +3,10 @@
 import contextlib
 from functools import partial
 
+from orchestrator.checkpoint import Checkpoint, Position
 from orchestrator.experiment import Experiment, Outcome
 from orchestrator.journal import recorded_visit
+from orchestrator.run_folder import CHECKPOINT_FOLDER
 from orchestrator.virtual.disk import VirtualDisk
 from orchestrator.virtual.network import Carrier, VirtualNetwork
 from peer.errors import RunError
@@ -32,9 +34,9 @@ def _visit(experiment: Experiment, peer: int, visit: ev.Visit) -> Trained:
     return trained
 
 
-def _carrier(experiment: Experiment) -> Carrier:
+def _carrier(experiment: Experiment, disks: list[VirtualDisk]) -> Carrier:
     """Codes every hop as the daemons do. Decoding it would only give the same bits again."""
-    codecs = [experiment.learner.codec(VirtualDisk()) for _ in experiment.plan.graph.names]
+    codecs = [experiment.learner.codec(disk) for disk in disks]
 
     def carry(sender: int, receiver: int, copy: Copy) -> tuple[Copy, int]:
         for packet in codecs[sender].packets(receiver, copy):
@@ -52,32 +54,43 @@ def _carrier(experiment: Experiment) -> Carrier:
 def _undisturbed(experiment: Experiment) -> Outcome:
     """Without faults the protocol comes down to this loop, whatever the number of peers."""
     graph, rules = experiment.plan.graph, experiment.plan.settings.rules
-    copy, carry = Copy(Journey.start(len(graph)), experiment.learner.initial), _carrier(experiment)
-    local_states: dict[int, bytes] = {}
-    troubles: dict[str, str] = {}
-    peer = 0
+    disks = [VirtualDisk() for _ in graph.names]
+    now = Position(Copy(Journey.start(len(graph)), experiment.learner.initial), disks)
+    checkpoint = Checkpoint(experiment.folder.path / CHECKPOINT_FOLDER, experiment.folder.run)
+    checkpoint.restore(now)
+    carry = _carrier(experiment, disks)
     while True:
-        journey, samples = copy.journey, experiment.learner.shard_sizes[peer]
-        visit = ev.Visit(0, copy, local_states.get(peer, b""), rules.visit_steps(journey, samples))
-        try:
-            trained = _visit(experiment, peer, visit)
-        except VisitError as error:
-            troubles[graph.names[peer]] = str(error)
-            if len(troubles) == len(graph):
-                raise RunError(f"The visit fails on every peer: {error}") from None
-            copy = copy._replace(journey=(journey := journey.after_visit(peer, 0)))
-        else:
-            troubles.pop(graph.names[peer], None)
-            journey = journey.after_visit(peer, visit.steps, samples, trained.gradient_norm)
-            copy = Copy(journey, trained.weights, trained.grain)
-            local_states[peer] = trained.local_state
+        holder, copy = now.peer, _after_visit(experiment, now)
+        journey = copy.journey
         if journey.stamp.updates == rules.updates:
             experiment.journal.write("final_sent", size_bytes=(len(graph) - 1) * len(copy.weights))
-            return Outcome(copy, troubles)
-        holder, peer = peer, next_peer(rules, graph.rows[peer], peer, graph.weights, journey)
-        if peer != holder:
-            copy, size_bytes = carry(holder, peer, copy._replace(journey=journey.after_hop(holder)))
+            return Outcome(copy, now.troubles)
+        now.peer = next_peer(rules, graph.rows[holder], holder, graph.weights, journey)
+        if now.peer != holder:
+            leaving = copy._replace(journey=journey.after_hop(holder))
+            copy, size_bytes = carry(holder, now.peer, leaving)
             copy = copy._replace(journey=copy.journey.after_sending(size_bytes))
+        now.copy = copy
+        checkpoint.save_if_due(now)
+
+
+def _after_visit(experiment: Experiment, now: Position) -> Copy:
+    peer, journey, names = now.peer, now.copy.journey, experiment.plan.graph.names
+    samples = experiment.learner.shard_sizes[peer]
+    steps = experiment.plan.settings.rules.visit_steps(journey, samples)
+    try:
+        trained = _visit(
+            experiment, peer, ev.Visit(0, now.copy, now.local_states.get(peer, b""), steps)
+        )
+    except VisitError as error:
+        now.troubles[names[peer]] = str(error)
+        if len(now.troubles) == len(names):
+            raise RunError(f"The visit fails on every peer: {error}") from None
+        return now.copy._replace(journey=journey.after_visit(peer, 0))
+    now.troubles.pop(names[peer], None)
+    now.local_states[peer] = trained.local_state
+    journey = journey.after_visit(peer, steps, samples, trained.gradient_norm)
+    return Copy(journey, trained.weights, trained.grain)
 
 
 def _with_outages(experiment: Experiment) -> Outcome:
@@ -99,7 +112,8 @@ def _with_outages(experiment: Experiment) -> Outcome:
     network = VirtualNetwork(
         graph, rules, experiment.learner.initial, train, settings.simulated_update_s, settings.seed
     )
-    network.carry, network.shard_sizes = _carrier(experiment), experiment.learner.shard_sizes
+    network.carry = _carrier(experiment, [VirtualDisk() for _ in graph.names])
+    network.shard_sizes = experiment.learner.shard_sizes
 
     def nodes() -> list[Node]:
         return [host.node for host in network.hosts if host.node]

@@ -1,11 +1,8 @@
-import os
 import shutil
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
-
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 from benchmarks.fleet import Fleet
 from tests.helpers import FAST_FAULTS, TINY_TASK

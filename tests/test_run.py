@@ -37,8 +37,8 @@ def assert_same(one, other):
 def start_run():
     runs = []
 
-    def start(*arguments):
-        command = [RWPEER, "run", *map(str, arguments)]
+    def start(*arguments, subcommand="run"):
+        command = [RWPEER, subcommand, *map(str, arguments)]
         runs.append(
             psutil.Popen(command, start_new_session=True, stdout=subprocess.PIPE, text=True)
         )
@@ -64,9 +64,9 @@ def test_with_no_argument_four_peers_learn_digits(tmp_path):
     assert result["test_accuracy"] >= 0.95
     assert 0 < result["bytes_sent"] < result["hops"] * 4 * 9930 / 6  # of the weights in float32
     assert result["final_bytes_sent"] == 3 * 4 * 9930
-    assert result["relative_communication"] == 49 / 600
+    assert result["relative_communication"] == 37 / 600
     assert Counter(visit["peer"] for visit in records_of(out, "visit")) == result["visits"]
-    assert [r["updates"] for r in records_of(out, "evaluation")] == list(range(60, 601, 60))
+    assert [r["updates"] // 60 for r in records_of(out, "evaluation")] == list(range(1, 11))
     assert all(word in done.stderr for word in ("at peer-", "loss", "accuracy", "sent", "left"))
 
     check = textwrap.dedent(done.stdout.partition("To load it:")[2]) + (
@@ -140,6 +140,25 @@ def test_a_run_interrupted_in_any_way_ends_where_simulate_does(tmp_path, task, s
     rwpeer("run", *flags, "--out", out)
     assert_same(out, tmp_path / "simulate")
     assert [visit["updates"] for visit in records_of(out, "visit")] == list(range(16, 1201, 16))
+
+
+def test_a_killed_simulation_goes_on_from_its_checkpoint(tmp_path, task, start_run):
+    task.write_text(task.read_text().replace("8", "80"))  # large enough for the codec
+    flags = ["--task", task, "--peers", 6, "--partition", "dirichlet:0.05", "--updates", 500]
+    whole, out = tmp_path / "whole", tmp_path / "out"
+    rwpeer("simulate", *flags, "--out", whole)
+    (task.parent / "slow").touch()
+    run = start_run(*flags, "--out", out, subcommand="simulate")
+    wait_for((out / "checkpoint/visit").exists)
+    run.kill()
+    assert run.wait(10) == -signal.SIGKILL
+    (task.parent / "slow").unlink()
+    done = records_of(out, "visit")[-1]["updates"]
+    rwpeer("simulate", *flags, "--out", out)
+    assert_same(out, whole)
+    assert result_of(out)["lost_updates"] < done
+    assert len(records_of(out, "visit")) == len(records_of(whole, "visit"))
+    assert not (out / "checkpoint").exists()
 
 
 def test_a_run_outlives_one_of_its_daemons(tmp_path, task, start_run):

@@ -1,7 +1,6 @@
 """The `rwpeer` command. Each subcommand imports only what it needs: torch takes seconds."""
 
 import json
-import os
 import signal
 import sys
 import time
@@ -78,9 +77,9 @@ def _train(command: str, run_file: Path | None, flags: Flags, out: Path | None) 
             from orchestrator.simulation import simulate as train
         try:
             with progress_display(plan.settings.updates) as display:
-                result = Experiment(folder, display).conduct(train, resume=command == "run")
+                result = Experiment(folder, display).conduct(train)
         except KeyboardInterrupt:
-            _say(f"Stopped. The same command {'resumes' if command == 'run' else 'starts over'}.")
+            _say(f"Stopped. The same command {'resumes' if plan.resumes else 'starts over'}.")
             raise typer.Exit(130) from None
     print(texts.summary(result, folder.path / MODEL_FILE))
 
@@ -204,7 +203,6 @@ def _say(text: str) -> None:
 
 
 def main() -> None:
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # the daemon logs what matters, in its words
     try:
         app()
     except (UserError, RunError) as error:

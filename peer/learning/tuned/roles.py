@@ -30,7 +30,8 @@ def roles_of(model: nn.Module) -> list[Role]:
     layers = [m for m in modules if any(w.dim() > 1 for w in m.parameters(recurse=False))]
     ends_in_head = layers and isinstance(layers[-1], nn.Linear | nn.modules.conv._ConvNd)
     head = layers[-1].weight if ends_in_head else None
-    spikes = {w: spike for w in model.parameters() if (spike := _spike(w)) is not None}
+    weights: list[Tensor] = list(model.parameters())
+    spikes = {w: spike for w in weights if (spike := _spike(w)) is not None}
     pretrained = bool(spikes) and statistics.median(spikes.values()) > _TRAINED_FROM_SPIKE
 
     def role(weight: Tensor) -> Role:
