@@ -40,6 +40,7 @@ def _beside_the_papers(table: str, name: str, seeds: int, **settings: Any) -> li
 
 
 _SHORT = {"batch_size": 32, "updates": 600}
+_FINE = {"batch_size": 32, "updates": 200, "peers": 4}
 _NO_PACE = (f"{_TUNED}.algorithm._relative_norm", lambda norm, usual: norm.new_ones(()))
 
 CASES = [
@@ -85,6 +86,10 @@ CASES = [
     _ablation("markov walk", walk="markov", partition=_SKEWED),
     _ablation("self-repellent walk", walk="self-repellent", partition=_SKEWED),
     _ablation(PAPERS, algorithm=PAPERS, partition=_SKEWED),
+    *_beside_the_papers("pretrained", "ResNet-18", 1, task=_task("pretrained_resnet"), **_FINE),
+    *_beside_the_papers(
+        "pretrained", "DistilGPT2", 1, task=_task("pretrained_gpt"), **_FINE | {"batch_size": 8}
+    ),
     *_beside_the_papers("held-out", "CIFAR-100", 1, task="cifar100", updates=2000),
     *_beside_the_papers("held-out", "50 peers", 1, task="cifar10", peers=50, updates=2000),
     *_beside_the_papers("held-out", "Fashion-MNIST", 3, task="fashion-mnist"),

@@ -32,6 +32,7 @@ def init_network(
 ) -> list[PeerFolder]:
     """Peers on `hosts`, or on this machine's loopback ports."""
     graph = build_graph(settings, list(hosts) if hosts else None)
+    settings = settings.for_peers(len(graph))
     if given := [key for key in OUTAGE_SETTINGS if getattr(settings, key)]:
         raise UserError(f"'{given[0]}' stages faults in `run` and `simulate`, not on real hosts.")
     if not hosts and base_port + len(graph) - 1 > MAX_PORT:

@@ -40,7 +40,7 @@ class Plan:
     @classmethod
     def make(cls, command: str, settings: Settings) -> "Plan":
         graph = build_graph(settings)
-        settings = settings.model_copy(update={"peers": len(graph)})
+        settings = settings.for_peers(len(graph)).model_copy(update={"peers": len(graph)})
         return cls(command, settings, graph, Outages(settings, graph.names))
 
     @cached_property

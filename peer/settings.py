@@ -16,6 +16,7 @@ BUILT_IN_TOPOLOGIES = ("ring", "expander", "exponential", "chord", "complete")
 PAPERS, TUNED = "localized-sam", "localized-sam-tuned"
 _PAPERS_DEFAULTS = {"local_steps": 5, "learning_rate": 0.001, "codec": "none", "walk": "markov"}
 _DIGITS_DEFAULTS = {"updates": 600, "batch_size": 32}
+_LEAST_VISITS = 1.5  # per peer
 OUTAGE_SETTINGS = ("offline_share", "mean_down_s", "mean_up_s", "outages")
 _PARTITION_RANGES = {"dirichlet": (1e-3, 1e6), "similarity": (0.0, 100.0)}
 
@@ -55,7 +56,9 @@ class Settings(BaseModel):
         description=f"{TUNED}, or the paper's {PAPERS} with the paper's K, step, walk and codec.",
     )
     updates: Count = Field(4000, description="The run's length (600 for digits).")
-    local_steps: Count = Field(16, description="K: updates per visit, on average.")
+    local_steps: Count = Field(
+        16, description="K: updates per visit, on average. Fewer in a short run."
+    )
     rho: float = Field(0.05, ge=0, description="The radius of SAM's ascent.")
     learning_rate: Positive = Field(0.038, description="The step, relative to the weights' size.")
     damping: Positive = Field(1e-5, description=f"For {PAPERS}: delta, added to v under the root.")
@@ -157,6 +160,13 @@ class Settings(BaseModel):
     def rules(self) -> Rules:
         by_size = self.algorithm == TUNED and self.shares is None
         return Rules(**self.model_dump(include=set(Rules._fields)), steps_by_size=by_size)
+
+    def for_peers(self, peers: int) -> Self:
+        """Unless K is given, visits are short enough for the walk to reach every peer."""
+        if "local_steps" in self.model_fields_set:
+            return self
+        steps = min(self.local_steps, max(1, int(self.updates / (_LEAST_VISITS * peers))))
+        return self.model_copy(update={"local_steps": steps})
 
     def shared(self) -> dict[str, Any]:
         """What all peers have to agree on. The rest may differ from host to host."""

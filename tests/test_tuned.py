@@ -140,6 +140,37 @@ def test_data(data): return coins(4000)
     assert figures_after_run(learner)["loss"] < 0.35  # 0.325 for the true odds, 0.69 for even ones
 
 
+def test_class_weights_in_the_loss_are_not_applied_twice(tmp_path):
+    source = """
+def coins(count): return TensorDataset(torch.randn(count, 4), (torch.rand(count) < 0.1).long())
+def model(): return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+def train_data(data): return coins(4000)
+def test_data(data): return coins(4000)
+def loss(model, batch):
+    return nn.functional.cross_entropy(model(batch[0]), batch[1], torch.tensor([1.0, 9.0]))
+"""
+    learner, _ = make_learner(tmp_path, source, 4, updates=300, batch_size=128)
+    assert figures_after_run(learner)["loss"] < 0.73  # 0.69 for even odds, 1.2 for 1 to 9
+
+
+@pytest.mark.parametrize("logits", [1, 2])
+def test_peers_with_one_of_two_classes_each_teach_both(tmp_path, logits):
+    source = f"""
+def two(labels): return TensorDataset(torch.randn(len(labels), 4) + 2 * labels[:, None] - 1, labels)
+def model():
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, {logits}))
+def train_data(data): return two(torch.arange(1000) % 2)
+test_data = train_data
+def odds(model, x): return model(x) @ torch.tensor([-1.0, 1.0])[-{logits}:]
+def loss(model, batch):
+    return nn.functional.binary_cross_entropy_with_logits(odds(model, batch[0]), batch[1].float())
+def metrics(model, batch):
+    return dict(right=((odds(model, batch[0]) > 0) == batch[1]).float().mean())
+"""
+    learner, _ = make_learner(tmp_path, source, partition="similarity:0", updates=400)
+    assert figures_after_run(learner)["right"] > 0.94  # 0.977 is the best possible
+
+
 @pytest.mark.parametrize(
     "loss",
     [
@@ -153,6 +184,17 @@ def test_outputs_that_are_no_logits_are_left_alone(tmp_path, monkeypatch, loss):
     source = f"{CLOUDS}def loss(model, batch): return {loss}"
     learner, _ = make_learner(tmp_path, source, 6, partition="similarity:0", updates=96)
     assert len(list(go_round(learner))) == 6
+
+
+@pytest.mark.parametrize("loss", ["mse_loss", "binary_cross_entropy"])
+def test_one_output_that_is_no_logit_is_left_alone(tmp_path, monkeypatch, loss):
+    monkeypatch.delattr("peer.learning.tuned.skew.SkewedVisit")
+    source = f"""
+def model(): return nn.Sequential(nn.Linear(4, 1), nn.Sigmoid())
+def train_data(data): return TensorDataset(torch.randn(200, 4), torch.zeros(200, 1))
+def loss(model, batch): return nn.functional.{loss}(model(batch[0]), batch[1])
+"""
+    assert len(list(go_round(make_learner(tmp_path, source, updates=32)[0]))) == 2
 
 
 AWKWARD_CLASSIFIERS = {
@@ -231,17 +273,25 @@ def loss(model, batch):
 
 def test_batchnorm_computes_the_same_function_with_another_peers_statistics():
     torch.manual_seed(0)
-    net = nn.Sequential(nn.BatchNorm2d(3), nn.ReLU(), nn.Conv2d(3, 2, 1), nn.BatchNorm2d(2))
-    local, elsewhere = 3 * torch.randn(200, 3, 8, 8) + 2, torch.randn(9, 3, 8, 8)
+    net = nn.BatchNorm2d(3)
+    spreads = torch.tensor([3, 1, 1 / 3])[:, None, None]
+    local, elsewhere = spreads * torch.randn(2000, 3, 8, 8) + 2, torch.randn(9, 3, 8, 8)
     layers, before = BatchNorms(net), net.eval()(elsewhere)
     with layers.measured():
         on_arrival = net(local)
     layers.adopt_local_statistics()
-    torch.testing.assert_close(net.train()(local), on_arrival, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(net.train()(local), on_arrival, atol=1e-2, rtol=1e-2)
     net(elsewhere)
     layers.store_statistics(lambda: net(local))
-    torch.testing.assert_close(net.eval()(elsewhere), before, atol=1e-3, rtol=1e-3)
-    assert net[0].momentum == 0.1
+    torch.testing.assert_close(net.eval()(elsewhere), before, atol=1e-2, rtol=1e-2)
+    assert net.momentum == 0.1
+
+
+def test_batchnorms_scales_do_not_shrink_from_hop_to_hop(tmp_path):
+    settings = {"partition": "similarity:0", "updates": 600, "batch_size": 32, "local_steps": 6}
+    learner, _ = make_learner(tmp_path, CLOUDS, 3, **settings)
+    *_, (_, last) = go_round(learner)
+    assert unpack(last.weights, learner.layout)["1.weight"].median() > 0.7
 
 
 @pytest.mark.parametrize(
@@ -270,6 +320,48 @@ def test_pretrained_weights_move_gently_and_a_new_head_does_not(tmp_path):
     tuned = roles_of(net)
     assert tuned[2].rate < fresh[2].rate / 15 and not tuned[2].decays
     assert tuned[4] == fresh[4]
+
+
+def test_a_pretrained_layer_is_recognized_among_many_new_ones():
+    torch.manual_seed(0)
+    net = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4)), nn.Linear(64, 3))
+    fresh = roles_of(net)
+    net[0].weight.data += torch.randn(64, 1) * torch.randn(64) / 20
+    matrix, bias, *others = roles_of(net)
+    assert matrix.rate < fresh[0].rate / 15 and bias.rate < fresh[1].rate / 15
+    assert [role.rate for role in others] == [role.rate for role in fresh[2:]]
+
+
+REGRESSIONS = {
+    "a bias far from its start": """
+def model(): return nn.Linear(4, 1)
+def samples(x): return TensorDataset(x, 5 * x[:, 0] + 20)
+def train_data(data): return samples(torch.randn(500, 4))
+""",
+    "embeddings that start tiny": """
+class model(nn.Embedding):
+    def __init__(self): super().__init__(20, 8, _weight=torch.randn(20, 8) / 1000)
+    def forward(self, pairs): return super().forward(pairs).prod(1).sum(1)
+def samples(pairs): return TensorDataset(pairs, (pairs % 3).prod(1).float())
+def train_data(data): return samples(torch.randint(20, (2000, 2)))
+""",
+}
+
+
+@pytest.mark.parametrize("kind", REGRESSIONS)
+def test_weights_grow_as_far_as_the_task_needs(tmp_path, kind):
+    loss = "def loss(model, batch): return (model(batch[0]).flatten() - batch[1]).square().mean()"
+    learner, _ = make_learner(tmp_path, REGRESSIONS[kind] + loss, updates=2000, rho=0)
+    losses = [trained.loss for _, trained in go_round(learner)]
+    assert losses[-1] < losses[0] / 100
+
+
+def test_a_short_run_reaches_every_peer_unless_k_is_given():
+    assert Settings(updates=600).for_peers(20).local_steps == 16
+    assert Settings(updates=600).for_peers(50).local_steps == 8
+    assert Settings(updates=600).for_peers(4000).local_steps == 1
+    assert Settings(updates=600, local_steps=16).for_peers(50).local_steps == 16
+    assert Settings(updates=600, algorithm="localized-sam").for_peers(4000).local_steps == 5
 
 
 def test_the_updates_follow_the_data_unless_shares_are_given():

@@ -10,7 +10,7 @@ from torch import nn
 from peer.learning.algorithm import LocalState, Site, trainable
 from peer.learning.partition import Indices
 from peer.learning.sam import cheap_sam_gradients, same_randomness, total_norm
-from peer.learning.tuned import base_update, skew
+from peer.learning.tuned import base_update, classifier, skew
 from peer.learning.tuned.roles import roles_of
 from peer.protocol.events import Visit
 from peer.settings import Settings
@@ -39,7 +39,7 @@ class TunedSam:
 
     def initial_state(self, site: Site) -> LocalState:
         if site.peer not in self._classes:
-            self._classes[site.peer] = skew.classes_of(self._model, site)
+            self._classes[site.peer] = classifier.classes_of(self._model, site)
         weights = trainable(self._model)
         counts = torch.zeros(self._classes[site.peer], dtype=torch.int64, device=weights[0].device)
         return base_update.initial_state(weights, self._roles) | {"label_counts": counts}
@@ -85,7 +85,7 @@ class TunedSam:
             # A loss that works only in training mode trains as it is. The next visit asks again,
             # in case the error was a passing one.
             with suppress(Exception), same_randomness(counts.device):
-                self._gives_logits[site.peer] = skew.gives_logits(self._model, site, probe)
+                self._gives_logits[site.peer] = classifier.gives_logits(self._model, site, probe)
         if not self._gives_logits.get(site.peer):
             return None
         return skew.SkewedVisit(self._model, site, counts, probe)

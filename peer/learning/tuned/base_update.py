@@ -32,6 +32,7 @@ class BaseUpdate:
     ) -> None:
         self._weights, self._roles, self._state, self._precision = weights, roles, state, precision
         self._others = [index for index, role in enumerate(roles) if not role.orthogonal]
+        self._rates = [roles[index].rate_at(weights[index]) for index in self._others]
         self._matrices: dict[torch.Size, list[int]] = defaultdict(list)
         for index, role in enumerate(roles):
             if role.orthogonal:
@@ -68,7 +69,7 @@ class BaseUpdate:
             [_real(self._weights[index]) for index in self._others],
             torch._foreach_mul(g, pace),
             root,
-            [-learning_rate * self._roles[index].rate for index in self._others],
+            [-learning_rate * rate for rate in self._rates],
         )
 
 

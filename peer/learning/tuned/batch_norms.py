@@ -2,7 +2,7 @@
 
 Normalizing by a batch of two classes wipes out what sets them apart from the other eight. So on
 arrival each layer's scale and shift are rewritten such that, with this peer's statistics, it
-computes what it did with the stored ones.
+computes what it did with the stored ones, but for one factor in all its scales.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,6 +23,11 @@ class BatchNorms:
             if layer.affine and layer.weight.requires_grad and layer.bias.requires_grad
         ]
         self._seen: dict[_BatchNorm, list[tuple[Tensor, Tensor]]] = {}
+
+    def freeze(self) -> None:
+        """For this visit. In a batch of one class, the mean is all that marks the class."""
+        while self._layers:
+            self._layers.pop().eval()
 
     @contextmanager
     def measured(self) -> Iterator[None]:
@@ -46,7 +51,10 @@ class BatchNorms:
             if not further_uses:
                 deviation = (layer.running_var + layer.eps).sqrt()
                 layer.bias.add_(layer.weight * (mean - layer.running_mean) / deviation)
-                layer.weight.mul_((variance + layer.eps).sqrt() / deviation)
+                growth = ((variance + layer.eps).sqrt() / deviation).log()
+                # Each visit fits the layer to its own peer, so the next finds all channels weaker.
+                # Following that too would shrink the scales with every hop.
+                layer.weight.mul_((growth - growth.mean()).exp())
                 layer.running_mean.copy_(mean)
                 layer.running_var.copy_(variance)
 

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,8 @@ from peer.learning.algorithm import trainable
 
 _VECTOR_RATE = 0.12
 _HEAD_SPEED_UP = 1.5  # it has to grow, where the other matrices only turn
-_PRETRAINED_RATE = 1 / 30
+_LEAST_OF_USUAL_SIZE = 0.5  # weights that start tiny still have as far to go
+_PRETRAINED_RATE, _PRETRAINED_KERNEL_RATE = 1 / 30, 1 / 10
 _MIN_SIDE_TO_JUDGE = 16
 _NEW_BELOW_SPIKE, _TRAINED_FROM_SPIKE = 1.05, 1.3
 _POWER_ITERATIONS = 12
@@ -20,7 +21,12 @@ _POWER_ITERATIONS = 12
 class Role(NamedTuple):
     orthogonal: bool  # or else divided by a running root mean square
     rate: float  # a step's root mean square, per unit of learning rate
-    decays: bool
+    decays: bool = False
+    grows: bool = False
+
+    def rate_at(self, weight: Tensor) -> float:
+        """A bias that has to reach unscaled targets speeds up as it grows."""
+        return max(self.rate, _VECTOR_RATE * (_rms(weight) - 1)) if self.grows else self.rate
 
 
 def roles_of(model: nn.Module) -> list[Role]:
@@ -28,30 +34,48 @@ def roles_of(model: nn.Module) -> list[Role]:
     modules = list(model.modules())
     tables = {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
     layers = [m for m in modules if any(w.dim() > 1 for w in m.parameters(recurse=False))]
-    ends_in_head = layers and isinstance(layers[-1], nn.Linear | nn.modules.conv._ConvNd)
-    head = layers[-1].weight if ends_in_head else None
-    weights: list[Tensor] = list(model.parameters())
-    spikes = {w: spike for w in weights if (spike := _spike(w)) is not None}
-    pretrained = bool(spikes) and statistics.median(spikes.values()) > _TRAINED_FROM_SPIKE
+    last = layers[-1] if layers else None
+    is_head = isinstance(last, nn.Linear | nn.modules.conv._ConvNd) and last.weight not in tables
+    head = cast(nn.Linear, last).weight if is_head else None
+    pretrained = _pretrained(list(model.parameters()), head)
 
     def role(weight: Tensor) -> Role:
         if weight.dim() < 2 or weight.is_complex() or not weight.numel():
-            return Role(False, _VECTOR_RATE * (_PRETRAINED_RATE if pretrained else 1), False)
-        inputs, rms = weight[0].numel(), _rms(weight)
-        # A new head, or an adapter, on a pretrained model has everything to learn.
-        is_new = not rms or spikes.get(weight, 0 if weight is head else math.inf) < _NEW_BELOW_SPIKE
-        caution = _PRETRAINED_RATE if pretrained and not is_new else 1
-        usual_size = (3 * inputs) ** -0.5  # PyTorch's
-        if weight is head and weight not in tables:
-            return Role(False, caution * _HEAD_SPEED_UP * usual_size, False)
-        orthogonal = weight not in tables
-        return Role(orthogonal, caution * (rms or usual_size), decays=orthogonal and not pretrained)
+            is_new = weight not in pretrained
+            return Role(False, _VECTOR_RATE * (1 if is_new else _PRETRAINED_RATE), grows=is_new)
+        rms, usual_size = _rms(weight), (3 * weight[0].numel()) ** -0.5  # PyTorch's
+        if weight in pretrained:
+            # Orthogonalizing matrices this large would double an update's time.
+            caution = _PRETRAINED_KERNEL_RATE if weight.dim() > 2 else _PRETRAINED_RATE
+            return Role(False, caution * rms)
+        if weight is head:
+            return Role(False, _HEAD_SPEED_UP * usual_size, grows=True)
+        size = max(rms, _LEAST_OF_USUAL_SIZE * usual_size)
+        if weight in tables:
+            return Role(False, size, grows=True)
+        return Role(True, size, decays=not pretrained)
 
     return [role(weight) for weight in trainable(model)]
 
 
+def _pretrained(weights: list[Tensor], head: Tensor | None) -> set[Tensor]:
+    """A parameter that is too small to judge goes with the one before it, unless it is the head."""
+    spikes = {weight: spike for weight in weights if (spike := _spike(weight)) is not None}
+    if not spikes:
+        return set()
+    mostly = statistics.median(spikes.values()) > _TRAINED_FROM_SPIKE
+    threshold = _NEW_BELOW_SPIKE if mostly else _TRAINED_FROM_SPIKE
+    pretrained, spike = set(), next(iter(spikes.values()))
+    for weight in weights:
+        spike = spikes.get(weight, 0 if weight is head else spike)
+        # An adapter starts at 0, and has everything to learn.
+        if spike > threshold and (weight.dim() < 2 or weight.any()):
+            pretrained.add(weight)
+    return pretrained
+
+
 def _rms(weight: Tensor) -> float:
-    return weight.detach().float().square().mean().sqrt().item()
+    return weight.detach().abs().float().square().mean().sqrt().item()
 
 
 def _spike(weight: Tensor) -> float | None:
