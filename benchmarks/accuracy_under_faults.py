@@ -18,7 +18,7 @@ import typer
 from benchmarks.fleet import RWPEER, Fleet
 
 PEERS = 20
-_SETTINGS: dict[str, Any] = {"task": "fashion-mnist", "threads": 1}
+_SETTINGS: dict[str, Any] = {"task": "fashion-mnist", "algorithm": "localized-sam", "threads": 1}
 _MOST_DOWN = 7
 _MEAN_GAP_S = 2.0
 _OUTAGE_S = (1, 25)  # on both sides of the failure timeout

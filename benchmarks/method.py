@@ -51,17 +51,20 @@ def measure(
     ]
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(jobs, spawn, max_tasks_per_child=1) as pool:
-        for done in as_completed([pool.submit(_simulate, *each, cifar, work) for each in wanted]):
-            run = done.result()
+        runs = [pool.submit(_simulate, *each, cifar, work) for each in wanted]
+        # Raising at once would lose the results of the others.
+        for run in (done.result() for done in as_completed(runs) if not done.exception()):
             with runs_file.open("a") as file:
                 file.write(json.dumps(run) + "\n")
             print({key: value for key, value in run.items() if key != "curve"}, flush=True)
+    for done in runs:
+        done.result()
 
 
 @app.command()
 def report(runs_file: RunsFile = RUNS_FILE, picture: Path = PICTURE_FILE) -> None:
     """Means over the seeds, with the least and the greatest."""
-    for table in dict.fromkeys(case.table for case in CASES):
+    for table in dict.fromkeys(case.table for case in CASES if _runs_of(case, runs_file)):
         print(f"\n| {table} | Seeds | Accuracy, % | Loss | Sent, MB |\n|---|---|---|---|---|")
         for case in CASES:
             if case.table == table and (runs := _runs_of(case, runs_file)):

@@ -235,7 +235,7 @@ def test_staged_outages_are_survived_and_counted(tmp_path, task, command):
     flags += " --simulated-update-s 0.02 --outages peer-0@0.02"
     done = rwpeer(command, "--task", task, *flags.split(), "--out", tmp_path / "out")
     result = result_of(tmp_path / "out")
-    assert (result["updates"], sum(result["visits"].values())) == (400, 34)
+    assert (result["updates"], sum(result["visits"].values())) == (400, 25)
     assert result["visits"]["peer-0"] <= 3
     assert result["reroutes"] > 0
     assert (

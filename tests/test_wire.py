@@ -19,7 +19,7 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 DTYPES = [*FLOATS, torch.int64, torch.int8, torch.bool, torch.complex64]
 SHAPES = st.lists(st.integers(0, 4), max_size=4)
 STAMP = Stamp(40, False, 17, 20, 0xFFFFFFFF)
-JOURNEY = Journey(STAMP, (1, 2, 5), (0, 3, 0), 8, 7, 1000, 2, 1, 2, 480, 0.1)
+JOURNEY = Journey(STAMP, (1, 2, 5), (0, 3, 0), 7, 1000, 2, 1, 2, 480, 0.1)
 HEARTBEAT = Heartbeat(
     Claim(2, 9, STAMP),
     77,

@@ -6,6 +6,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from peer.tasks import fashion_mnist
+from peer.tasks.downloads import DOWNLOADS
 
 model, prepare = fashion_mnist.model, fashion_mnist.prepare
 
@@ -16,8 +17,8 @@ def _thinned(dataset: TensorDataset) -> TensorDataset:
 
 
 def train_data(data: Path) -> TensorDataset:
-    return _thinned(fashion_mnist.train_data(data))
+    return _thinned(fashion_mnist.train_data(DOWNLOADS))
 
 
 def test_data(data: Path) -> TensorDataset:
-    return _thinned(fashion_mnist.test_data(data))
+    return _thinned(fashion_mnist.test_data(DOWNLOADS))

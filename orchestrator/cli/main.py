@@ -47,7 +47,7 @@ def run(flags: Flags, run_file: RunFile = None, out: OutFolder = None) -> None:
 @app.command()
 @with_settings
 def simulate(flags: Flags, run_file: RunFile = None, out: OutFolder = None) -> None:
-    """The same run in one process, without sockets."""
+    """The same run in one process, without sockets. It resumes too."""
     _train("simulate", run_file, flags, out)
 
 
