@@ -26,6 +26,13 @@ def model(): return nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(
 def train_data(data): return clouds(torch.arange(1200) % 6)
 def test_data(data): return clouds(torch.arange(1200) % 6)
 """
+# One label in ten is a 1, whatever the input.
+COINS = """
+def coins(count): return TensorDataset(torch.randn(count, 4), (torch.rand(count) < 0.1).long())
+def model(): return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+def train_data(data): return coins(4000)
+def test_data(data): return coins(4000)
+"""
 LOG_PROBABILITIES = """
 plain = model
 def model(): return nn.Sequential(plain(), nn.LogSoftmax(1))
@@ -130,22 +137,12 @@ def test_peers_with_two_classes_each_teach_all_six(tmp_path, monkeypatch, loss):
 
 
 def test_a_class_that_is_rare_everywhere_stays_rare_in_the_model(tmp_path):
-    source = """
-def coins(count): return TensorDataset(torch.randn(count, 4), (torch.rand(count) < 0.1).long())
-def model(): return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
-def train_data(data): return coins(4000)
-def test_data(data): return coins(4000)
-"""
-    learner, _ = make_learner(tmp_path, source, 4, updates=600, batch_size=128)
+    learner, _ = make_learner(tmp_path, COINS, 4, updates=600, batch_size=128)
     assert figures_after_run(learner)["loss"] < 0.35  # 0.325 for the true odds, 0.69 for even ones
 
 
 def test_class_weights_in_the_loss_are_not_applied_twice(tmp_path):
-    source = """
-def coins(count): return TensorDataset(torch.randn(count, 4), (torch.rand(count) < 0.1).long())
-def model(): return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
-def train_data(data): return coins(4000)
-def test_data(data): return coins(4000)
+    source = f"""{COINS}
 def loss(model, batch):
     return nn.functional.cross_entropy(model(batch[0]), batch[1], torch.tensor([1.0, 9.0]))
 """

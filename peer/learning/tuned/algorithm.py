@@ -61,12 +61,12 @@ class TunedSam:
             batch = site.batch(positions)
             rough_batch = site.batch(positions[:rough_size]) if settings.rho else None
             skew.count_labels(counts, batch)
-            pace = schedule(done, settings.updates)
+            scheduled = schedule(done, settings.updates)
             losses = partial(rough_loss, rough_batch), partial(loss, batch)
-            value, g = cheap_sam_gradients(model, weights, *losses, pace * settings.rho)
+            value, g = cheap_sam_gradients(model, weights, *losses, scheduled * settings.rho)
             norm = total_norm(g).float()
             usual_norm = usual_norm.lerp(norm, max(forgetting, 1 / (done + 1)))
-            update(g, self._learning_rate, pace * _relative_norm(norm, usual_norm))
+            update(g, self._learning_rate, scheduled * _relative_norm(norm, usual_norm))
             site.report(value)
         if skewed:
             skewed.leave()

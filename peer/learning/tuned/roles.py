@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,9 +34,9 @@ def roles_of(model: nn.Module) -> list[Role]:
     modules = list(model.modules())
     tables = {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
     layers = [m for m in modules if any(w.dim() > 1 for w in m.parameters(recurse=False))]
-    last = layers[-1] if layers else None
-    is_head = isinstance(last, nn.Linear | nn.modules.conv._ConvNd) and last.weight not in tables
-    head = cast(nn.Linear, last).weight if is_head else None
+    last, head = layers[-1] if layers else None, None
+    if isinstance(last, nn.Linear | nn.modules.conv._ConvNd) and last.weight not in tables:
+        head = last.weight
     pretrained = _pretrained(list(model.parameters()), head)
 
     def role(weight: Tensor) -> Role:
