@@ -79,8 +79,8 @@ def recorded_visit(
     journal.write("visit", peer=name, turn=journey.turn, **where, **loss)
     if figures:
         journal.write("evaluation", **where, **evaluation_fields(figures))
-    if journey.visits[peer] == 0:
-        journal.write("precision", precision=str(learner.precision).removeprefix("torch."))
+    if learner.path and journey.visits[peer] == 0:
+        journal.write("precision", precision=str(learner.path.precision).removeprefix("torch."))
     return trained
 
 

@@ -1,6 +1,5 @@
 """A visit and an evaluation, from bytes to bytes. The daemon and `simulate` share them."""
 
-import itertools
 import math
 import random
 from collections.abc import Callable, Sized
@@ -13,12 +12,12 @@ from torch import Tensor, nn
 
 from peer.disk import Disk
 from peer.errors import UserError
-from peer.learning.algorithm import Algorithm, Site, trainable
+from peer.learning.algorithm import Algorithm, Site
 from peer.learning.batches import Samples, labels_of
+from peer.learning.fast_path import FastPath, choose_fast_path
 from peer.learning.hardware import choose_hardware
 from peer.learning.localized_sam import LocalizedSam
 from peer.learning.partition import Indices, partition
-from peer.learning.sam import gradients
 from peer.learning.tuned.algorithm import TunedSam
 from peer.protocol.events import Visit, Visited
 from peer.protocol.values import Copy
@@ -57,7 +56,7 @@ class Learner:
     def __init__(self, task: Task, settings: Settings, peers: int) -> None:
         self.task, self.settings = task, settings
         self.hardware = choose_hardware(settings)
-        self.precision: torch.dtype | None = None  # known after the first visit
+        self.path: FastPath | None = None  # known after the first visit
         # OpenMP's threads do not survive a fork, and their number could change the initial bits.
         torch.set_num_threads(1)
         _seed_everything(settings.seed)
@@ -93,7 +92,8 @@ class Learner:
     def visit(self, peer: int, visit: Visit, progress: Progress = lambda: None) -> Trained:
         """Depends on its arguments and the seed alone. Calls `progress` after each update."""
         try:
-            trained = self._train(peer, visit, progress)
+            path = self._fast_path(peer, visit.copy.weights)
+            trained = path.attempt(partial(self._train, peer, visit, progress))
             self._check(trained.weights)
             if not math.isfinite(trained.gradient_norm):
                 raise BadPayloadError("the gradient has become NaN or infinite")
@@ -111,21 +111,25 @@ class Learner:
         """The test loss and metrics, if the task has test data. `exact` takes no fast path."""
         if self._test is None:
             return {}
-        samples, totals = self._test(), dict[str, float]()
-        if exact:
-            self._lay_out(torch.contiguous_format)
-            self.precision = None
-        self._load(weights, training=False)
-        size = self.settings.batch_size
+        path = FastPath(self.hardware.device) if exact or not self.path else self.path
         try:
-            with torch.no_grad(), self._autocast():
-                for positions in np.split(np.arange(len(samples)), range(size, len(samples), size)):
-                    batch = self.task.prepare(samples.batch(positions), training=False)
-                    for name, mean in self.task.measure(self._model, batch).items():
-                        totals[name] = totals.get(name, 0) + mean * len(positions)
-                    progress()
+            return path.attempt(partial(self._measure, self._test(), weights, progress))
         except Exception as error:
             raise VisitError(f"testing the model failed: {self.task.describe(error)}") from error
+
+    def _measure(
+        self, samples: Samples, weights: bytes, progress: Progress, path: FastPath
+    ) -> dict[str, float]:
+        self._load(weights, path, training=False)
+        size, totals = self.settings.batch_size, dict[str, float]()
+        for positions in np.split(np.arange(len(samples)), range(size, len(samples), size)):
+            with torch.no_grad():
+                batch = self.task.prepare(samples.batch(positions), training=False)
+                with path.forward():
+                    means = self.task.measure(self._model, batch)
+            for name, mean in means.items():
+                totals[name] = totals.get(name, 0) + mean * len(positions)
+            progress()
         return {name: total / len(samples) for name, total in totals.items()}
 
     def _try_testing(self, samples: Samples) -> None:
@@ -137,15 +141,24 @@ class Learner:
         except Exception as error:
             raise UserError(f"Testing the model fails. {self.task.describe(error)}") from None
 
-    def _load(self, weights: bytes, training: bool) -> None:
+    def _load(self, weights: bytes, path: FastPath, training: bool) -> None:
         self.hardware.activate()
-        self._model.to(self.hardware.device).train(training)
+        path.lay_out(self._model.to(self.hardware.device).train(training))
         self._model.load_state_dict(unpack(weights, self.layout, self.hardware.device))
 
-    def _train(self, peer: int, visit: Visit, progress: Progress) -> Trained:
-        samples = self._shard(peer)
-        if not len(samples):
+    def _fast_path(self, peer: int, weights: bytes) -> FastPath:
+        if not len(samples := self._shard(peer)):
             raise VisitError("it has no data, and only relays the model")
+        if self.path is None:
+            self._load(weights, FastPath(self.hardware.device), training=True)
+            first = np.arange(min(self.settings.batch_size, len(samples)))
+            batch = self.task.prepare(samples.batch(first), training=True)
+            loss = partial(self.task.loss, self._model, batch)
+            self.path = choose_fast_path(self.hardware, self._model, loss)
+        return self.path
+
+    def _train(self, peer: int, visit: Visit, progress: Progress, path: FastPath) -> Trained:
+        samples = self._shard(peer)
         settings, size = self.settings, min(self.settings.batch_size, len(samples))
         losses = []
 
@@ -156,12 +169,12 @@ class Learner:
             losses.append(loss.reshape(()))
             progress()
 
-        if self.precision is None:
-            self._load(visit.copy.weights, training=True)
-            self._choose_fast_path(batch(np.arange(size)))
-        assert self.precision is not None
-        self._load(visit.copy.weights, training=True)
-        site = Site(peer, len(samples), size, batch, self._loss, self.precision, report)
+        def loss_of(batch: Batch) -> Tensor:
+            with path.forward():
+                return self.task.loss(self._model, batch)
+
+        self._load(visit.copy.weights, path, training=True)
+        site = Site(peer, len(samples), size, batch, loss_of, path.precision, report)
         state = self._algorithm.initial_state(site)
         state_layout = layout_of(state)
         if visit.local_state:
@@ -183,40 +196,6 @@ class Learner:
         return self._delta.grain_after_visit(
             arrived.weights, trained, arrived.grain, names, self.settings.coarseness
         )
-
-    def _autocast(self) -> torch.autocast:
-        enabled = self.precision == torch.bfloat16
-        return torch.autocast(self.hardware.device.type, torch.bfloat16, enabled=enabled)
-
-    def _loss(self, batch: Batch) -> Tensor:
-        with self._autocast():
-            return self.task.loss(self._model, batch)
-
-    def _lay_out(self, memory_format: torch.memory_format) -> None:
-        for weight in self._model.parameters():
-            if weight.dim() == 4:
-                weight.data = torch.empty_like(weight, memory_format=memory_format).copy_(weight)
-
-    def _choose_fast_path(self, batch: Batch) -> None:
-        """Takes the fastest precision and layout that the model's code can bear.
-
-        `x.view(len(x), -1)` after a convolution, for one, refuses channels-last.
-        """
-        layouts = (torch.channels_last, torch.contiguous_format)
-        for precision, memory_format in itertools.product(self.hardware.precisions, layouts):
-            self.precision = precision
-            self._lay_out(memory_format)
-            try:
-                gradients(self._loss(batch), trainable(self._model))
-            except torch.OutOfMemoryError as error:
-                failure: Exception = error
-                break
-            except Exception as error:
-                failure = error
-            else:
-                return
-        self.precision = None
-        raise failure
 
 
 def _seed_everything(seed: int) -> None:

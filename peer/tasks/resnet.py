@@ -1,9 +1,10 @@
 """The CIFAR ResNets of He et al. (2016), with their parameter-free shortcuts.
 
-Shortcuts and pooling work on an N×H×W×C view. On the N×C×H×W tensor, their gradients would come
-back in that order, and push the whole backward pass off the channels-last kernels.
+Slicing, padding and `mean` would give their gradients in N×C×H×W order, and push the backward pass
+off the fast layouts. So a shortcut is a fixed convolution, and the mean is a pooling.
 """
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -20,13 +21,14 @@ class _Block(nn.Module):
         self.bn1 = nn.BatchNorm2d(outputs)
         self.conv2 = _convolution(outputs, outputs)
         self.bn2 = nn.BatchNorm2d(outputs)
-        self._padding = (outputs - inputs) // 2
+        self.widening: Tensor | None
+        widening = torch.eye(outputs, inputs).roll((outputs - inputs) // 2, 0)[..., None, None]
+        self.register_buffer("widening", widening if outputs > inputs else None, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         residual: Tensor = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
-        if self._padding:
-            halved = x.permute(0, 2, 3, 1)[:, ::2, ::2]
-            x = F.pad(halved, (self._padding, self._padding)).permute(0, 3, 1, 2)
+        if self.widening is not None:
+            x = F.conv2d(x, self.widening, stride=2)
         return residual.add_(x).relu_()
 
 
@@ -41,5 +43,5 @@ class ResNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.blocks(self.bn(self.conv(images)).relu_())
-        logits: Tensor = self.head(features.permute(0, 2, 3, 1).mean((1, 2)))
+        logits: Tensor = self.head(F.avg_pool2d(features, features.shape[2:], 1).flatten(1))
         return logits
