@@ -39,6 +39,7 @@ class Fleet(ExitStack):
         hosts = {f"peer-{peer}": address for peer, address in enumerate(self.addresses)}
         self.folders = init_network(root, parse_settings(settings), hosts, base_port=0)
         self.everyone = range(peers)
+        self.command = [RWPEER, "serve"]
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
         self.callback(lambda: self.kill(*self.processes))
 
@@ -50,7 +51,7 @@ class Fleet(ExitStack):
             path = self.folders[peer].path
             with path.with_suffix(".log").open("ab") as log:
                 self.processes[peer] = subprocess.Popen(
-                    [RWPEER, "serve", path], stderr=log, env=os.environ | (environment or {})
+                    [*self.command, path], stderr=log, env=os.environ | (environment or {})
                 )
 
     def kill(self, *peers: int) -> None:

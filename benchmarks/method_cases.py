@@ -80,7 +80,7 @@ CASES = [
                 "batch_norms.BatchNorms.adopt_local_statistics",
                 lambda self: None,
             ),
-            ("none of the three", "skew.is_skewed", lambda counts: False),
+            ("none of the three", "skew.is_skewed", lambda *_: False),
         )
     ),
     _ablation("no pace", _NO_PACE, partition=_SKEWED),

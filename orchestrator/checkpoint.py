@@ -11,7 +11,7 @@ import safetensors.numpy
 from orchestrator.virtual.disk import VirtualDisk
 from peer.disk import FolderDisk
 from peer.protocol.events import Store
-from peer.protocol.values import Copy
+from peer.protocol.values import Buffer, Copy
 from peer.store import StateStore
 
 _MIN_GAP_S = 1.0
@@ -26,7 +26,7 @@ class Position:
     copy: Copy
     disks: list[VirtualDisk]  # with each peer's references
     peer: int = 0
-    local_states: dict[int, bytes] = field(default_factory=dict)
+    local_states: dict[int, Buffer] = field(default_factory=dict)
     troubles: dict[str, str] = field(default_factory=dict)
 
 

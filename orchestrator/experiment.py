@@ -12,8 +12,8 @@ from orchestrator.run_folder import RunFolder
 from peer.disk import write_durably
 from peer.errors import RunError, UserError
 from peer.export import export_model
-from peer.learning.hardware import share_one_heap
 from peer.learning.learner import Learner, VisitError
+from peer.learning.memory import tune_allocator
 from peer.protocol.values import Copy
 from peer.tasks.task import Task
 
@@ -28,7 +28,7 @@ class Experiment:
     """Creating one loads the task, and writes nothing."""
 
     def __init__(self, folder: RunFolder, display: Display) -> None:
-        share_one_heap()
+        tune_allocator()
         self.folder, self.plan, self._display = folder, folder.plan, display
         settings = self.plan.settings
         self.learner = Learner(Task(settings.task, settings.data), settings, len(self.plan.graph))

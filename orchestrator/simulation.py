@@ -44,7 +44,7 @@ def _carrier(experiment: Experiment, disks: list[VirtualDisk]) -> Carrier:
                 codecs[receiver].base(sender, packet.label)
                 break
         for end, other in ((sender, receiver), (receiver, sender)):
-            codecs[end].remember(other, packet.label, packet.arriving.weights)
+            codecs[end].remember(other, packet.label, packet.weights)
             codecs[end].settle(other, packet.label)
         return packet.arriving, len(packet.payload)
 

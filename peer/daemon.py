@@ -5,12 +5,13 @@ import contextlib
 import itertools
 import logging
 import secrets
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
+from typing import Any
 
 from peer.errors import UserError
 from peer.folder import STATE_FOLDER, PeerFolder
-from peer.learning.learner import Learner, VisitError
+from peer.learning.learner import Learner, Trained, VisitError
 from peer.protocol import events as ev
 from peer.protocol.node import Node
 from peer.protocol.status import Status, state_of, status_of
@@ -52,7 +53,7 @@ class Daemon:
         self._tickets = itertools.count()
         self._offers: dict[int, asyncio.Future[Receipt]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._visit: asyncio.Task[None] | None = None
+        self._visit: list[asyncio.Task[Any]] = []
         self._timer: asyncio.TimerHandle | None = None
         self._final_sha256: tuple[Journey, str] | None = None
         self._logged_state = ""
@@ -161,11 +162,14 @@ class Daemon:
             case ev.Reply(ticket, receipt):
                 self._offers.pop(ticket).set_result(receipt)
             case ev.Visit():
-                self._visit = self._spawn(self._train(effect))
-            case ev.CancelVisit() if self._visit is not None:
-                self._visit.cancel()
+                training = self._visits.run(effect)
+                self._visit = [training, self._spawn(self._train(effect, training))]
+                self._connect_in_time(effect)
+            case ev.CancelVisit():
+                for task in self._visit:
+                    task.cancel()
             case ev.Send():
-                self._spawn(self._send(effect))
+                self._spawn(self._send(effect, self._link(effect.receiver).hand_off(effect.copy)))
             case ev.Disconnect(peer):
                 _log.info("no link with %s", self._names[peer])
                 self._link(peer).disconnect()
@@ -196,17 +200,36 @@ class Daemon:
         self._dispatch(ev.Noticed(f"link to {name}", text))
 
     async def _commit(self, store: ev.Store) -> None:
+        """What follows is begun meanwhile, but nothing of it leaves this process."""
+        layout = self._learner.layout.json
+        committing = self._loop.run_in_executor(None, self._store.commit, store, layout)
+        match ahead := self._node.foresee(store):
+            case ev.Visit():
+                self._visits.run_ahead(ahead)
+            case ev.Send():
+                self._link(ahead.receiver).code_ahead(ahead.copy)
         try:
-            await asyncio.to_thread(self._store.commit, store, self._learner.layout.json)
+            await committing
         except OSError as error:
             _log.error("cannot store the model: %s", error)
             self._dispatch(ev.StoreFailed(error.strerror or str(error)))
         else:
             self._dispatch(ev.Stored())
+        self._visits.abandon_ahead()
+        if isinstance(ahead, ev.Send):
+            self._link(ahead.receiver).code_ahead(None)
 
-    async def _train(self, visit: ev.Visit) -> None:
+    def _connect_in_time(self, visit: ev.Visit) -> None:
+        """Shortly before the visit ends, since an idle connection is not kept for long."""
+        visited = visit.copy.journey.after_visit(self._folder.me, visit.steps)
+        if (receiver := self._node.likely_receiver(visited)) is not None:
+            lead_s = self._rules.failure_timeout_s / 2
+            wait_s = self._visits.expected_s(visit) - lead_s
+            self._loop.call_later(wait_s, self._link(receiver).connect)
+
+    async def _train(self, visit: ev.Visit, training: Awaitable[Trained]) -> None:
         try:
-            trained = await self._visits.run(visit)
+            trained = await training
         except VisitError as error:
             _log.warning("no update in this visit: %s", error, exc_info=error.__cause__)
             self._dispatch(ev.VisitFailed(visit.ticket, printable(str(error))))
@@ -217,8 +240,8 @@ class Daemon:
             )
             self._dispatch(trained.as_event(visit))
 
-    async def _send(self, send: ev.Send) -> None:
-        receipt, size_bytes = await self._link(send.receiver).hand_off(send.copy)
+    async def _send(self, send: ev.Send, sending: Awaitable[tuple[Receipt, int]]) -> None:
+        receipt, size_bytes = await sending
         if receipt.verdict in (Verdict.REFUSED, Verdict.UNKNOWN):
             _log.warning(
                 "the hand-off to %s failed: %s", self._names[send.receiver], receipt.reason

@@ -5,13 +5,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
+from peer.protocol.values import Buffer
+
 
 class Disk(Protocol):
     """One flat folder. Nothing is durable until both the file and the folder are synced."""
 
     def names(self) -> list[str]: ...
     def read(self, name: str) -> bytes | None: ...
-    def write(self, name: str, parts: Iterable[bytes]) -> None: ...
+    def read_into(self, name: str, buffer: memoryview) -> int: ...
+    def write(self, name: str, parts: Iterable[Buffer]) -> None: ...
     def sync(self, name: str) -> None: ...
     def rename(self, old: str, new: str) -> None: ...
     def remove(self, name: str) -> None: ...
@@ -26,7 +29,7 @@ class FolderDisk:
         return str(self._folder)
 
     def names(self) -> list[str]:
-        return [path.name for path in self._folder.glob("*")]
+        return os.listdir(self._folder) if self._folder.exists() else []  # noqa: PTH208
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -34,7 +37,11 @@ class FolderDisk:
         except FileNotFoundError:
             return None
 
-    def write(self, name: str, parts: Iterable[bytes]) -> None:
+    def read_into(self, name: str, buffer: memoryview) -> int:
+        with (self._folder / name).open("rb") as file:
+            return file.readinto(buffer)
+
+    def write(self, name: str, parts: Iterable[Buffer]) -> None:
         if not self._folder.exists():
             self._folder.mkdir(exist_ok=True)
             self.sync("..")
@@ -63,7 +70,7 @@ class FolderDisk:
         self.sync(".")
 
 
-def replace_durably(disk: Disk, name: str, parts: Iterable[bytes]) -> None:
+def replace_durably(disk: Disk, name: str, parts: Iterable[Buffer]) -> None:
     """After a crash the file is whole, old or new; after the return it is the new one."""
     temporary = f".{name}.tmp"
     disk.write(temporary, parts)

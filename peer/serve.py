@@ -45,13 +45,14 @@ def serve(path: Path) -> NoReturn:
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # nothing is held yet
         # Imported this late so that the mistakes above are reported at once.
         from peer.daemon import Daemon
-        from peer.learning.hardware import share_one_heap
         from peer.learning.learner import Learner
+        from peer.learning.memory import tune_allocator
         from peer.tasks.task import Task
 
-        share_one_heap()
+        tune_allocator()
         settings = folder.config.settings
         learner = Learner(Task(settings.task, settings.data, path), settings, len(folder.graph))
+        learner.keep_only(folder.me)
         log_as(folder.config.name)
         status = asyncio.new_event_loop().run_until_complete(_run(Daemon(folder, learner)))
     sys.stdout.flush()

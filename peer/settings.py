@@ -80,6 +80,7 @@ class Settings(BaseModel):
     )
     device: str = Field("auto", description="auto, cpu, cuda, cuda:1, ...")
     threads: int | None = Field(None, ge=1, le=1024, description="For training: one per core.")
+    cuda_graphs: bool = Field(True, description="Let a GPU replay a small model's update.")
 
     failure_timeout_s: float = Field(
         10, ge=0.1, le=86400, description="How long a peer may be silent before it counts as down."
@@ -170,7 +171,7 @@ class Settings(BaseModel):
 
     def shared(self) -> dict[str, Any]:
         """What all peers have to agree on. The rest may differ from host to host."""
-        own = {"data", "precision", "device", "threads", "start_timeout_s"}
+        own = {"data", "precision", "device", "threads", "cuda_graphs", "start_timeout_s"}
         return self.model_dump(mode="json", exclude=own)
 
 

@@ -4,10 +4,10 @@
 with the optimizer state, so that the two cannot part. docs/files.md gives the format.
 """
 
-import hashlib
 import json
 from typing import NamedTuple
 
+from peer.checksum import CHECKSUM_BYTES, checksum
 from peer.disk import Disk, replace_durably
 from peer.errors import UserError
 from peer.protocol.events import Store
@@ -15,7 +15,6 @@ from peer.protocol.values import Copy, Journey, Stamp
 
 STATE_FORMAT = 1
 _ARRIVAL, _VISIT = "arrival", "visit"
-_DIGEST_BYTES = 32
 
 
 class Saved(NamedTuple):
@@ -40,11 +39,8 @@ class StateStore:
             "section_bytes": [len(section) for section in sections],
         }
         parts = [json.dumps(header).encode() + b"\n", *sections]
-        digest = hashlib.sha256()
-        for part in parts:
-            digest.update(part)
         name = _ARRIVAL if store.local_state is None else _VISIT
-        replace_durably(self._disk, name, [*parts, digest.digest()])
+        replace_durably(self._disk, name, [*parts, checksum(*parts)])
 
     def load(self) -> Saved:
         """Reads only, so it is safe beside a running daemon."""
@@ -53,8 +49,8 @@ class StateStore:
             content = self._disk.read(name)
             if content is None:
                 continue
-            body = memoryview(content)[:-_DIGEST_BYTES]
-            if hashlib.sha256(body).digest() != content[-_DIGEST_BYTES:]:
+            body = memoryview(content)[:-CHECKSUM_BYTES]
+            if checksum(body) != content[-CHECKSUM_BYTES:]:
                 damaged.append(name)
                 continue
             journey, (layout, weights, local_state, grain) = self._parse(content)

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from peer.learning.learner import Progress, Trained, VisitError
+from peer.learning.memory import release_working_memory
 from peer.protocol.events import Visit
 
 Trainer = Callable[[Visit, Progress], Trained]
 HANG_S = 600.0
 _HANG_IN_SLOWEST_UPDATES = 20
+_IDLE_AFTER_S = 3.0  # a walk that comes straight back finds the memory still there
 
 
 class _Abandoned(BaseException):
@@ -24,12 +26,42 @@ class VisitRunner:
         self._thread = ThreadPoolExecutor(1, "training")
         self._slowest_update_s = 0.0
         self._hung: Future[Trained | None] | None = None
+        self._update_s: float | None = None  # in the last visit
+        self._ahead: tuple[Visit, asyncio.Task[Trained]] | None = None
+        self._release: asyncio.TimerHandle | None = None
 
-    async def run(self, visit: Visit) -> Trained:
+    def expected_s(self, visit: Visit) -> float:
+        return visit.steps * (self._update_s or 0)
+
+    def run_ahead(self, visit: Visit) -> None:
+        """Begins a visit that is likely to be asked for.
+
+        Never this process's first: should that one kill it, the model has to be on its disk.
+        """
+        if self._update_s is not None:
+            self._ahead = (visit, asyncio.create_task(self._run(visit)))
+
+    def abandon_ahead(self) -> None:
+        if self._ahead is not None:
+            (_, task), self._ahead = self._ahead, None
+            task.add_done_callback(lambda unwanted: unwanted.cancelled() or unwanted.exception())
+            task.cancel()
+
+    def run(self, visit: Visit) -> asyncio.Task[Trained]:
         """Raises `VisitError`. If cancelled, the training stops after its current update."""
+        if self._ahead is not None and _are_same(self._ahead[0], visit):
+            (_, task), self._ahead = self._ahead, None
+            return task
+        self.abandon_ahead()
+        return asyncio.create_task(self._run(visit))
+
+    async def _run(self, visit: Visit) -> Trained:
         if self._hung is not None and not self._hung.done():
             raise VisitError("an earlier visit still hangs; restart this peer")
-        abandoned, progress_s = threading.Event(), time.monotonic()
+        if self._release is not None:
+            self._release.cancel()
+        abandoned, began_s = threading.Event(), time.monotonic()
+        progress_s = began_s
 
         def progress() -> None:
             nonlocal progress_s
@@ -55,8 +87,17 @@ class VisitRunner:
                 await asyncio.wait([waiting], timeout=left_s)
         finally:
             abandoned.set()
+            self._release = asyncio.get_running_loop().call_later(
+                _IDLE_AFTER_S, self._thread.submit, release_working_memory
+            )
             if not waiting.done():
                 waiting.add_done_callback(lambda unwanted: unwanted.exception())
         trained = waiting.result()
         assert trained is not None
+        self._update_s = (time.monotonic() - began_s) / visit.steps
         return trained
+
+
+def _are_same(one: Visit, other: Visit) -> bool:
+    same_bytes = one.copy.weights is other.copy.weights and one.local_state is other.local_state
+    return same_bytes and (one.copy.journey, one.steps) == (other.copy.journey, other.steps)

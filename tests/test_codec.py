@@ -12,9 +12,8 @@ from orchestrator.virtual.disk import VirtualDisk
 from peer.disk import FolderDisk
 from peer.protocol.values import Copy, Journey
 from peer.settings import Settings
-from peer.wire.codec import Codec, LacksBaseError
+from peer.wire.codec import Blueprint, Codec, LacksBaseError
 from peer.wire.delta import Delta
-from peer.wire.layout import PayloadCheck
 from peer.wire.references import MAX_LINKS
 from peer.wire.tensors import layout_of
 
@@ -32,7 +31,7 @@ class Network:
 
     def codec(self, disk, initial=INITIAL):
         settings = Settings(codec="delta")
-        return Codec(settings, PayloadCheck(LAYOUT, initial), Delta(LAYOUT), initial, disk)
+        return Codec(settings, Blueprint(LAYOUT, initial), disk)
 
     def visit(self):
         journey, before, grain = self.copy
@@ -48,7 +47,7 @@ class Network:
         for packet in here.packets(receiver, copy):
             with contextlib.suppress(LacksBaseError):
                 base = there.base(sender, packet.label)
-                here.remember(receiver, packet.label, packet.arriving.weights)
+                here.remember(receiver, packet.label, packet.weights)
                 if stop == "before the payload":
                     return None
                 arrived = there.unpack(packet.label, packet.payload, base)

@@ -11,9 +11,11 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from peer.wire.delta import Delta
+from peer.wire.buffers import copy_of
+from peer.wire.delta import PIECE_WORDS, Delta
 from peer.wire.layout import BadPayloadError
-from peer.wire.tensors import layout_of, pack, unpack
+from peer.wire.tensors import layout_of, pack, processor_on, unpack
+from tests.test_update import DEVICES
 from tests.test_wire import DTYPES, SHAPES
 
 SEED = [0, 1]
@@ -31,9 +33,14 @@ class Hop:
         weights = pack(after, layout)
         names = after if trained is None else trained
         grain = self.delta.grain_after_visit(pack(before, layout), weights, b"", names, coarseness)
-        self.coded = self.delta.encode(weights, grain, self.reference, seed)
-        assert self.delta.decode(self.coded.payload, self.reference, seed) == self.coded
-        self.arrived = unpack(self.coded.weights, layout)
+        self.sent, self.weights, decoded = (
+            (weights, grain),
+            *(copy_of(self.reference) for _ in "ab"),
+        )
+        self.coded = self.delta.encode(weights, grain, self.weights, seed)
+        assert self.delta.decode(self.coded.payload, decoded, seed) == self.coded
+        assert decoded == self.weights
+        self.arrived = unpack(self.weights, layout)
         self.bits = 8 * len(self.coded.payload) / sum(t.numel() for t in after.values())
 
 
@@ -101,13 +108,47 @@ def test_infinite_values_and_tied_tensors_arrive_whole():
     assert torch.equal(arrived["a"], arrived["b"])
 
 
+def test_a_tensor_far_from_its_reference_goes_exactly_and_its_neighbours_do_not():
+    before = {name: torch.randn(3000) for name in "abc"}
+    after = {name: tensor + 1e-3 * torch.randn(3000) for name, tensor in before.items()}
+    reference = {name: tensor.clone() for name, tensor in before.items()}
+    before["b"][0] = after["b"][0] = 1e6
+    arrived = Hop(before, after, reference).arrived
+    assert [torch.equal(arrived[name], after[name]) for name in "abc"] == [False, True, False]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_torch_codes_to_the_same_bits_as_numpy_across_pieces(device):
+    sizes = {"small": 7, "large": 2 * PIECE_WORDS + 5, "frozen": 50, "next": 3000}
+    before, after, reference = ({n: torch.randn(size) for n, size in sizes.items()} for _ in "abc")
+    after["next"][:100], reference["large"][-1] = reference["next"][:100], 500
+    hop = Hop(before, after, reference, trained=["small", "large", "next"])
+    assert (hop.arrived["large"] - after["large"]).abs().max() < 1
+    delta = Delta(hop.layout, processor_on(torch.device(device)))
+    assert delta.encode(*hop.sent, encoded := copy_of(hop.reference), SEED) == hop.coded
+    delta.decode(hop.coded.payload, decoded := copy_of(hop.reference), SEED)
+    assert encoded == decoded == hop.weights
+
+
+def test_coding_takes_no_memory_that_grows_with_the_model():
+    hop = Hop(*({"w": torch.randn(10**7)} for _ in "ab"))
+    base = copy_of(hop.reference)
+    tracemalloc.start()
+    payload = hop.delta.encode(*hop.sent, base, SEED).payload
+    hop.delta.decode(payload, base, SEED)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak_bytes < 1.2 * len(payload) + 5 * 2**20
+
+
 def test_any_number_of_relays_adds_a_third_to_the_noise():
     before, after = {"w": torch.zeros(50_000)}, {"w": torch.randn(50_000)}
     hop = Hop(before, after)
-    coded = hop.coded
+    weights, grain = hop.weights, hop.coded.grain
     for relay in range(2, 60):
-        coded = hop.delta.encode(coded.weights, coded.grain, hop.reference, [0, relay])
-    noise = (unpack(coded.weights, hop.layout)["w"] - after["w"]).var()
+        held, weights = weights, copy_of(hop.reference)
+        grain = hop.delta.encode(held, grain, weights, [0, relay]).grain
+    noise = (unpack(weights, hop.layout)["w"] - after["w"]).var()
     assert noise / (hop.arrived["w"] - after["w"]).var() == pytest.approx(4 / 3, rel=0.03)
 
 
@@ -116,7 +157,7 @@ def test_any_processor_rebuilds_the_bits_that_the_format_prescribes():
     reference, step = np.arange(-20, 20, dtype="<f4") / 7, np.float32(0.013)
     symbols = [(7 * index) % 23 for index in range(40)]
     payload = compress(step.tobytes() + np.float32(0.75).tobytes() + bytes([1, *symbols]))
-    raw = np.random.PCG64(SEED).random_raw(10).tolist()
+    raw = np.random.PCG64([*SEED, 0]).random_raw(10).tolist()
     levels = [word >> shift & 0xFFFF for word in raw for shift in (0, 16, 32, 48)]
 
     def rounded(value):
@@ -124,18 +165,19 @@ def test_any_processor_rebuilds_the_bits_that_the_format_prescribes():
 
     expected = []
     for old, symbol, level in zip(reference.tolist(), symbols, levels, strict=True):
-        count, dither = symbol // 2 * (1 if symbol % 2 else -1), (level - 32767.5) / 65536
+        count = -(symbol + 1) // 2 if symbol % 2 else symbol // 2 - 1
+        dither = (level - 65536 * (level >= 32768) + 0.5) / 65536
         change = rounded(rounded(count - dither) * float(step))
         expected.append(rounded(0.75 * old) + change if symbol else old)
     delta = Delta(layout_of({"w": torch.zeros(40)}))
-    weights = delta.decode(payload, reference.tobytes(), SEED).weights
+    delta.decode(payload, weights := copy_of(reference.tobytes()), SEED)
     assert weights == np.array(expected, "<f4").tobytes()
-    assert hashlib.sha256(weights).hexdigest()[:16] == "427851d86b9fd99a"  # and NumPy's generator
+    assert hashlib.sha256(weights).hexdigest()[:16] == "7ba099e736a1a5ec"  # and NumPy's generator
 
 
 @settings(max_examples=300, deadline=1000)
 @given(st.lists(st.tuples(st.integers(0, 200), st.binary(max_size=4)), max_size=3), st.booleans())
-def test_a_mangled_payload_is_refused_or_has_the_models_size(edits, inside):
+def test_a_mangled_payload_is_refused_or_decodes(edits, inside):
     torch.manual_seed(0)
     before, after = ({"w": torch.randn(9), "n": torch.randint(999, (3,))} for _ in "ab")
     hop = Hop(before, after)
@@ -147,14 +189,14 @@ def test_a_mangled_payload_is_refused_or_has_the_models_size(edits, inside):
         content[position : position + 1] = replacement
     payload = compress(content) if inside else bytes(content)
     with contextlib.suppress(BadPayloadError):
-        assert len(hop.delta.decode(payload, hop.reference, SEED).weights) == len(hop.reference)
+        assert len(hop.delta.decode(payload, copy_of(hop.reference), SEED).grain) == 2 * 4
 
 
 def test_a_payload_that_would_expand_without_bound_is_refused_in_little_memory():
     delta, bomb = Delta(layout_of({"w": torch.zeros(50_000)})), compress(bytes(10**8))
     tracemalloc.start()
     with pytest.raises(BadPayloadError, match="expands past"):
-        delta.decode(bomb, bytes(200_000), SEED)
+        delta.decode(bomb, copy_of(bytes(200_000)), SEED)
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak_bytes < 2 * 10**6

@@ -1,7 +1,6 @@
 """What one real daemon does with callers and payloads that it should not accept."""
 
 import asyncio
-import hashlib
 import struct
 from datetime import UTC, datetime
 
@@ -14,6 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from benchmarks.fleet import Fleet
 from orchestrator.certificates import Authority
+from peer.checksum import checksum
 from peer.learning.learner import Learner
 from peer.protocol.values import Journey
 from peer.tasks.task import Task
@@ -31,7 +31,7 @@ from tests.helpers import FAST_FAULTS
 
 PEERS = 7
 LAYOUT = layout_of(tiny_task.model().state_dict())
-WEIGHTS = pack(tiny_task.model().state_dict(), LAYOUT)
+WEIGHTS = bytes(pack(tiny_task.model().state_dict(), LAYOUT))
 NOT_FINITE = WEIGHTS[:-4] + struct.pack("<f", float("nan"))
 JOURNEY = Journey.start(PEERS).after_visit(1, 5).after_hop(1)
 
@@ -64,7 +64,7 @@ def header(fleet, payload=WEIGHTS, journey=JOURNEY, **changes):
         "hello": Terms(fleet.folders[1], LAYOUT).hello,
         "journey": encode_journey(journey),
         "size_bytes": len(payload),
-        "weights_sha256": hashlib.sha256(payload).digest(),
+        "weights_checksum": checksum(payload),
     }
     return pb.Parcel(header=pb.Header(**fields | changes))
 
@@ -142,12 +142,12 @@ async def test_another_protocol_version_is_named(fleet, monkeypatch):
     ("changes", "chunks", "cause"),
     [
         ({"size_bytes": 2**40}, [], "1099511627776 bytes for a model of 404"),
-        ({"weights_sha256": bytes(100_000)}, [], "a header of up to"),
+        ({"weights_checksum": bytes(100_000)}, [], "a header of up to"),
         ({"journey": Journey.start(3)}, [], "a visit count for each member"),
         ({"journey": JOURNEY.after_visit(1, 999)}, [], "updates within the run"),
         ({}, [WEIGHTS + b"!"], "a chunk of 405 bytes"),
         ({}, [WEIGHTS[:1]], "a chunk of 1 bytes"),
-        ({}, [WEIGHTS[::-1]], "does not match its digest"),
+        ({}, [WEIGHTS[::-1]], "does not match its checksum"),
         ({"payload": NOT_FINITE}, [NOT_FINITE], "NaN or infinite"),
         ({}, [], "stalled"),
     ],
@@ -166,9 +166,9 @@ async def test_a_difference_needs_its_base_and_has_to_be_sound(fleet):
     settings = fleet.folders[0].config.settings
     initial = Learner(Task(settings.task, None, fleet.folders[0].path), settings, PEERS).initial
     async with channel_as(fleet) as channel:
-        answer = await verdict(channel, header(fleet, b"rubbish", base_sha256=bytes(32)))
+        answer = await verdict(channel, header(fleet, b"rubbish", base_checksum=bytes(32)))
         assert answer.verdict == pb.Receipt.LACKS_BASE
-        known = header(fleet, b"rubbish", base_sha256=hashlib.sha256(initial).digest())
+        known = header(fleet, b"rubbish", base_checksum=checksum(initial))
         answer = await verdict(channel, known, pb.Parcel(chunk=b"rubbish"))
     assert answer.verdict == pb.Receipt.REFUSED
     assert "does not expand" in answer.reason

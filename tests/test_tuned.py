@@ -131,7 +131,7 @@ def test_peers_with_two_classes_each_teach_all_six(tmp_path, monkeypatch, loss):
         return np.mean([figures_after_run(learner)["accuracy"] for learner in learners])
 
     skewed = accuracy("similarity:5")
-    monkeypatch.setattr("peer.learning.tuned.skew.is_skewed", lambda counts: False)
+    monkeypatch.setattr("peer.learning.tuned.skew.is_skewed", lambda *_: False)
     assert skewed > 0.92  # uniform data gives 0.97
     assert skewed > accuracy("similarity:5") + 0.02
 

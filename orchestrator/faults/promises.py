@@ -9,7 +9,7 @@ from orchestrator.virtual.network import VirtualNetwork, Watcher
 from peer.protocol import events as ev
 from peer.protocol.graph import explore
 from peer.protocol.node import Node, Phase
-from peer.protocol.values import Copy, Stamp, Verdict
+from peer.protocol.values import Buffer, Copy, Stamp, Verdict
 from peer.store import StateStore
 
 INITIAL_WEIGHTS = b"initial"
@@ -39,14 +39,14 @@ class Promises(Watcher):
         self.calm_from_s = math.inf  # from then on, one walk goes on without loss
         self.handed_off_updates = 0  # at the latest acknowledgement
         self._calling_since_s: dict[int, float] = {}
-        self._lineages = {INITIAL_WEIGHTS: _Lineage(0, (0,) * peers)}
+        self._lineages: dict[Buffer, _Lineage] = {INITIAL_WEIGHTS: _Lineage(0, (0,) * peers)}
         self._offers: dict[int, Stamp] = {}
         self._acknowledged: dict[int, Stamp] = defaultdict(Stamp)
         self._held: dict[int, Stamp] = defaultdict(Stamp)
-        self._committed_visit: dict[int, bytes] = defaultdict(bytes)
-        self._storing_visit: dict[int, bytes] = {}
+        self._committed_visit: dict[int, Buffer] = defaultdict(bytes)
+        self._storing_visit: dict[int, Buffer] = {}
         self._trained: set[tuple[int, Stamp]] = set()
-        self._finals: dict[Stamp, bytes] = {}
+        self._finals: dict[Stamp, Buffer] = {}
         self._last_calm_visit: Stamp | None = None
         self._heard_s: dict[tuple[int, int], float] = {}
 
@@ -54,7 +54,7 @@ class Promises(Watcher):
         if peer in self.failing:
             return ev.VisitFailed(visit.ticket, "it fails")
         before = self._lineages[visit.copy.weights]
-        weights = hashlib.sha1(visit.copy.weights + b"%d" % peer).digest()
+        weights = hashlib.sha1(b"%b%d" % (bytes(visit.copy.weights), peer)).digest()
         visits = tuple(count + (who == peer) for who, count in enumerate(before.visits))
         self._lineages[weights] = _Lineage(before.updates + visit.steps, visits)
         return ev.Visited(visit.ticket, weights, local_state=weights)

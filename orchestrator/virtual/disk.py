@@ -6,6 +6,8 @@ import random
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from peer.protocol.values import Buffer
+
 
 class PowerCutError(Exception):
     pass
@@ -13,7 +15,7 @@ class PowerCutError(Exception):
 
 @dataclass
 class _File:
-    content: bytes
+    content: Buffer
     synced: bool = False
 
 
@@ -28,13 +30,19 @@ class VirtualDisk:
         return list(self._files)
 
     def read(self, name: str) -> bytes | None:
-        return self._files[name].content if name in self._files else None
+        return bytes(self._files[name].content) if name in self._files else None
 
-    def write(self, name: str, parts: Iterable[bytes]) -> None:
+    def read_into(self, name: str, buffer: memoryview) -> int:
+        content = memoryview(self._files[name].content)[: len(buffer)]
+        buffer[: len(content)] = content
+        return len(content)
+
+    def write(self, name: str, parts: Iterable[Buffer]) -> None:
         self._operate()
         if self.full:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        self._files[name] = _File(b"".join(parts))
+        parts = list(parts)  # both ends of a link can share one reference
+        self._files[name] = _File(parts[0] if len(parts) == 1 else b"".join(parts))
 
     def sync(self, name: str) -> None:
         self._operate()

@@ -11,7 +11,7 @@ from orchestrator.virtual.disk import PowerCutError, VirtualDisk
 from peer.protocol import events as ev
 from peer.protocol.graph import Graph
 from peer.protocol.node import Node
-from peer.protocol.values import STALL_TIMEOUTS, Copy, Journey, Receipt, Rules, Verdict
+from peer.protocol.values import STALL_TIMEOUTS, Buffer, Copy, Journey, Receipt, Rules, Verdict
 from peer.store import StateStore
 
 Action = Callable[[], None]
@@ -63,7 +63,13 @@ class Watcher:
 
 class VirtualNetwork:
     def __init__(
-        self, graph: Graph, rules: Rules, initial: bytes, train: Trainer, update_s: float, seed: int
+        self,
+        graph: Graph,
+        rules: Rules,
+        initial: Buffer,
+        train: Trainer,
+        update_s: float,
+        seed: int,
     ) -> None:
         self.graph, self.rules = graph, rules
         self.hosts = [Host() for _ in graph.names]

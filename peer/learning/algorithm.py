@@ -1,6 +1,7 @@
 """What an algorithm is given, and what it has to provide."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,8 +11,21 @@ from torch import Tensor, nn
 from peer.learning.partition import Indices
 from peer.protocol.events import Visit
 from peer.tasks.task import Batch
+from peer.wire.tensors import upload
 
 LocalState = dict[str, Tensor]
+Update = Callable[..., Tensor]  # from batches and tensors to the loss
+
+
+class Repeating(Protocol):
+    def __call__(
+        self, update: Update, memory: Sequence[Tensor], kind: Hashable
+    ) -> AbstractContextManager[Update]:
+        """Gives the function to call in the update's place, which a GPU may replay.
+
+        So whatever differs between calls or visits has to be an argument, or one of the model's or
+        `memory`'s tensors, changed in place. Updates of one `kind` run the same code.
+        """
 
 
 class Site(NamedTuple):
@@ -22,11 +36,17 @@ class Site(NamedTuple):
     batch_size: int
     batch: Callable[[Indices], Batch]  # prepared for training
     loss: Callable[[Batch], Tensor]  # in the training precision
+    device: torch.device
     precision: torch.dtype
+    repeating: Repeating
     report: Callable[[Tensor], None]  # to be called with the loss of each update
 
     def random_batch(self, chance: np.random.Generator) -> Batch:
         return self.batch(chance.choice(self.samples, self.batch_size, replace=False))
+
+    def table(self, rows: Sequence[Sequence[float]]) -> Tensor:
+        """Numbers for each update of the visit, on the device."""
+        return upload(torch.tensor(rows, dtype=torch.float32), self.device)
 
 
 class Algorithm(Protocol):
@@ -50,8 +70,11 @@ def zeros_for(weight: Tensor) -> Tensor:
     return torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
 
 
-def mean_squares(v: list[Tensor], g: list[Tensor], decay: float, updates: int) -> list[Tensor]:
-    """Takes g² into the moving average v. Returns a copy without its bias towards 0."""
+def mean_squares(v: list[Tensor], g: list[Tensor], decay: float, filled: Tensor) -> list[Tensor]:
+    """Takes g² into the moving average v. Returns a copy without its bias towards 0.
+
+    `filled` is 1 − decay^updates.
+    """
     torch._foreach_mul_(v, decay)
     torch._foreach_addcmul_(v, g, g, value=1 - decay)
-    return list(torch._foreach_div(v, 1 - decay**updates))
+    return list(torch._foreach_div(v, filled))

@@ -10,6 +10,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 from peer.errors import UserError
 from peer.learning.partition import Indices
 from peer.tasks.task import Batch
+from peer.wire.tensors import upload
 
 
 class Samples:
@@ -20,8 +21,12 @@ class Samples:
         # A subclass may transform its samples.
         self._tensors = dataset.tensors if type(dataset) is TensorDataset else None
         if self._tensors and device.type != "cpu":
-            self._tensors = tuple(tensor[indices].to(device) for tensor in self._tensors)
-            self._indices = np.arange(len(indices))
+            self.let_go_of_the_rest()
+
+    def let_go_of_the_rest(self) -> None:
+        if self._tensors:
+            self._tensors = tuple(t[self._indices].to(self._device) for t in self._tensors)
+            self._dataset, self._indices = TensorDataset(*self._tensors), np.arange(len(self))
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -29,10 +34,10 @@ class Samples:
     def batch(self, positions: Indices) -> Batch:
         indices = self._indices[positions]
         if self._tensors:
-            chosen = torch.from_numpy(indices).to(self._device)
+            chosen = upload(torch.from_numpy(indices), self._device)
             return [tensor.index_select(0, chosen) for tensor in self._tensors]
         batch = default_collate([self._dataset[index] for index in indices.tolist()])
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), batch)
+        return tree_map_only(torch.Tensor, lambda tensor: upload(tensor, self._device), batch)
 
 
 def labels_of(dataset: Any) -> Indices:

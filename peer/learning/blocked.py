@@ -15,16 +15,17 @@ from torch.nn.modules.utils import _pair
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-_LEAST_NORMALIZED_PER_WEIGHT = 8
+_LEAST_NORMALIZED_PER_WEIGHT, _LEAST_NORMALIZED_PER_LAYER = 8, 100_000
 _RELUS: set[object] = {F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_}
 _SUMS: set[object] = {torch.add, Tensor.add, Tensor.add_}
 _QUERIES: set[object] = {Tensor.dim, Tensor.size, Tensor.numel, Tensor.__len__} | {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")
 }
+_DATA = getattr(Tensor, "data").__get__  # noqa: B009
 
 
-class NotBlockableError(Exception):
-    """The pass did something to a copy that was meant for the original. Its result is void."""
+class NotBlockableError(BaseException):
+    """The pass did to a copy what was meant for the original. No handler in it may hide that."""
 
 
 class Blocked(TorchFunctionMode):
@@ -32,12 +33,13 @@ class Blocked(TorchFunctionMode):
 
     def __init__(self) -> None:
         self._versions: list[tuple[Tensor, int]] = []  # of tensors that must not change any more
-        self._normalized = self._copied = self._weights = 0  # counts of values
+        self._normalized = self._copied = 0  # counts of values
+        self._least_for_weights = self._least_for_layers = 0
 
     @property
     def pays(self) -> bool:
-        """In a wide network the convolutions take the time, and they are faster channels-last."""
-        return self._normalized > max(self._copied, _LEAST_NORMALIZED_PER_WEIGHT * self._weights)
+        """Wide convolutions are faster channels-last, and on small layers Python takes the time."""
+        return self._normalized > max(self._copied, self._least_for_weights, self._least_for_layers)
 
     def __torch_function__(
         self,
@@ -49,16 +51,17 @@ class Blocked(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.conv2d and (output := self._convolved(*args, **kwargs)) is not None:
             return output
-        if func in _QUERIES or not any(map(_is_blocked, tree_leaves((args, kwargs)))):
-            return func(*args, **kwargs)
-        if func in _RELUS and "out" not in kwargs:
+        if func in _QUERIES or func in _RELUS:
             return func(*args, **kwargs)
         if func in _SUMS and not kwargs and _is_blocked(args[0]) and _are_alike(*args):
             return func(args[0], self._blocked(args[1]))
-        if func is F.batch_norm and _has_kernel(*args, **kwargs):
+        if func is F.batch_norm and _is_blocked(args[0]) and _has_kernel(*args, **kwargs):
             self._normalized += args[0].numel()
+            self._least_for_layers += _LEAST_NORMALIZED_PER_LAYER
             return func(*args, **kwargs)
-        return self._on_copies(func, args, kwargs)
+        if any(map(_is_blocked, tree_leaves((args, kwargs)))):
+            return self._on_copies(func, args, kwargs)
+        return func(*args, **kwargs)
 
     def __exit__(
         self,
@@ -83,12 +86,12 @@ class Blocked(TorchFunctionMode):
         autocast = torch.is_autocast_enabled("cpu") and weight.dtype == torch.float32
         if not autocast or input.dim() != 4 or isinstance(padding, str) or weight.is_mkldnn:
             return None
-        self._weights += weight.numel()
+        self._least_for_weights += _LEAST_NORMALIZED_PER_WEIGHT * weight.numel()
         return torch.mkldnn_convolution(
             self._blocked(input),
             weight.bfloat16(),
             None if bias is None else bias.bfloat16(),
-            *map(_pair, (padding, stride, dilation)),  # type: ignore[call-arg, arg-type]
+            *map(_pair, (padding, stride, dilation)),  # type: ignore[call-arg]
             groups,
         )
 
@@ -110,10 +113,14 @@ class Blocked(TorchFunctionMode):
         args, kwargs = tree_map_only(_is_blocked, copied, (args, kwargs))
         result = func(*args, **kwargs)
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
-        if not outputs:  # called for its effect, as `register_hook` is
+        # Called for its effect, as `register_hook` is, or for changes that no version counts.
+        if not outputs or func == _DATA:
             raise NotBlockableError
+        storages = {
+            output.untyped_storage() for output in outputs if output.layout == torch.strided
+        }
         for original, copy in copies:
-            if any(torch._C._is_alias_of(output, copy) for output in outputs):
+            if copy.untyped_storage() in storages:
                 self._versions.append((original, original._version))
         return result
 

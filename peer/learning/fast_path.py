@@ -59,6 +59,8 @@ def choose_fast_path(hardware: Hardware, model: nn.Module, loss: Callable[[], Te
                 return path
         except torch.OutOfMemoryError:
             raise
+        except NotBlockableError:
+            pass
         except Exception as error:
             failure = error
     raise failure

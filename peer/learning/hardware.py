@@ -1,8 +1,6 @@
 """The device, precision and threads of a host. Every command chooses them here, alike."""
 
-import ctypes
 import os
-import platform
 from typing import NamedTuple
 
 import torch
@@ -10,7 +8,6 @@ import torch
 from peer.errors import UserError
 from peer.settings import Settings
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 # Asked before anyone lowers it.
 _DEFAULT_THREADS = torch.get_num_threads()
 
@@ -33,17 +30,6 @@ class Hardware(NamedTuple):
         torch.backends.cudnn.deterministic = True
         if self.device.type == "cuda" and self.device.index is not None:
             torch.cuda.set_device(self.device)
-        if platform.libc_ver()[0] == "glibc":
-            # By default every activation is mapped and zeroed anew: a quarter of a step's time.
-            libc = ctypes.CDLL(None)
-            libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-            libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
-
-
-def share_one_heap() -> None:
-    """glibc gives each thread a heap that shrinks whatever the thresholds. Call before threads."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def choose_hardware(settings: Settings) -> Hardware:

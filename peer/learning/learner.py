@@ -17,16 +17,18 @@ from peer.learning.batches import Samples, labels_of
 from peer.learning.fast_path import FastPath, choose_fast_path
 from peer.learning.hardware import choose_hardware
 from peer.learning.localized_sam import LocalizedSam
+from peer.learning.memory import release_working_memory
+from peer.learning.model_state import ModelState
 from peer.learning.partition import Indices, partition
+from peer.learning.replay import Replayer, cuda_graph
 from peer.learning.tuned.algorithm import TunedSam
 from peer.protocol.events import Visit, Visited
-from peer.protocol.values import Copy
+from peer.protocol.values import Buffer, Copy
 from peer.settings import Settings
 from peer.tasks.task import Batch, Task
-from peer.wire.codec import Codec
-from peer.wire.delta import Delta
-from peer.wire.layout import BadPayloadError, PayloadCheck
-from peer.wire.tensors import layout_of, pack, unpack
+from peer.wire.codec import Blueprint, Codec
+from peer.wire.layout import BadPayloadError
+from peer.wire.tensors import layout_of, load, pack, processor_on
 
 Progress = Callable[[], None]
 _ALGORITHMS: dict[str, Callable[[nn.Module, Settings], Algorithm]] = {
@@ -36,8 +38,8 @@ _ALGORITHMS: dict[str, Callable[[nn.Module, Settings], Algorithm]] = {
 
 
 class Trained(NamedTuple):
-    weights: bytes
-    local_state: bytes
+    weights: Buffer
+    local_state: Buffer
     grain: bytes  # the codec's
     gradient_norm: float
     loss: float  # the mean over the visit
@@ -57,14 +59,20 @@ class Learner:
         self.task, self.settings = task, settings
         self.hardware = choose_hardware(settings)
         self.path: FastPath | None = None  # known after the first visit
+        self._laid_out: FastPath | None = None
         # OpenMP's threads do not survive a fork, and their number could change the initial bits.
         torch.set_num_threads(1)
         _seed_everything(settings.seed)
         self._model = task.model()
-        self.layout = layout_of(self._model.state_dict())
-        self.initial = pack(self._model.state_dict(), self.layout)
-        self._check = PayloadCheck(self.layout, self.initial)
-        self._delta = Delta(self.layout)
+        self._state, device = ModelState(self._model), self.hardware.device
+        self.layout, self.initial = self._state.layout, self._state.pack()
+        on_gpu = device.type == "cuda"
+        self._blueprint = Blueprint(
+            self.layout, self.initial, processor_on(device) if on_gpu else None
+        )
+        self._replayer = Replayer(
+            self._model, cuda_graph if on_gpu and settings.cuda_graphs else None
+        )
         self._algorithm = _ALGORITHMS[settings.algorithm](self._model, settings)
 
         train = task.dataset("train_data")
@@ -78,7 +86,15 @@ class Learner:
 
     def codec(self, disk: Disk) -> Codec:
         """One peer's, with its references on that disk."""
-        return Codec(self.settings, self._check, self._delta, self.initial, disk)
+        return Codec(self.settings, self._blueprint, disk)
+
+    def keep_only(self, peer: int) -> None:
+        """Frees the other peers' samples, in a process that serves this one."""
+        own = self._shard(peer)
+        self._shard = cache(lambda peer: own)
+        if len(own) < self.samples:
+            own.let_go_of_the_rest()
+        release_working_memory()
 
     def load_test_data(self) -> None:
         if (test := self.task.dataset("test_data")) is not None:
@@ -94,7 +110,7 @@ class Learner:
         try:
             path = self._fast_path(peer, visit.copy.weights)
             trained = path.attempt(partial(self._train, peer, visit, progress))
-            self._check(trained.weights)
+            self._blueprint.check(trained.weights)
             if not math.isfinite(trained.gradient_norm):
                 raise BadPayloadError("the gradient has become NaN or infinite")
         except VisitError:
@@ -106,7 +122,7 @@ class Learner:
         return trained
 
     def evaluate(
-        self, weights: bytes, progress: Progress = lambda: None, exact: bool = True
+        self, weights: Buffer, progress: Progress = lambda: None, exact: bool = True
     ) -> dict[str, float]:
         """The test loss and metrics, if the task has test data. `exact` takes no fast path."""
         if self._test is None:
@@ -118,7 +134,7 @@ class Learner:
             raise VisitError(f"testing the model failed: {self.task.describe(error)}") from error
 
     def _measure(
-        self, samples: Samples, weights: bytes, progress: Progress, path: FastPath
+        self, samples: Samples, weights: Buffer, progress: Progress, path: FastPath
     ) -> dict[str, float]:
         self._load(weights, path, training=False)
         size, totals = self.settings.batch_size, dict[str, float]()
@@ -141,12 +157,15 @@ class Learner:
         except Exception as error:
             raise UserError(f"Testing the model fails. {self.task.describe(error)}") from None
 
-    def _load(self, weights: bytes, path: FastPath, training: bool) -> None:
+    def _load(self, weights: Buffer, path: FastPath, training: bool) -> None:
         self.hardware.activate()
-        path.lay_out(self._model.to(self.hardware.device).train(training))
-        self._model.load_state_dict(unpack(weights, self.layout, self.hardware.device))
+        if path != self._laid_out:
+            path.lay_out(self._model.to(path.device))
+        self._laid_out = path
+        self._model.train(training)
+        self._state.load(weights)
 
-    def _fast_path(self, peer: int, weights: bytes) -> FastPath:
+    def _fast_path(self, peer: int, weights: Buffer) -> FastPath:
         if not len(samples := self._shard(peer)):
             raise VisitError("it has no data, and only relays the model")
         if self.path is None:
@@ -154,6 +173,7 @@ class Learner:
             first = np.arange(min(self.settings.batch_size, len(samples)))
             batch = self.task.prepare(samples.batch(first), training=True)
             loss = partial(self.task.loss, self._model, batch)
+            self._laid_out = None
             self.path = choose_fast_path(self.hardware, self._model, loss)
         return self.path
 
@@ -174,27 +194,34 @@ class Learner:
                 return self.task.loss(self._model, batch)
 
         self._load(visit.copy.weights, path, training=True)
-        site = Site(peer, len(samples), size, batch, loss_of, path.precision, report)
+        site = Site(
+            peer,
+            len(samples),
+            size,
+            batch,
+            loss_of,
+            path.device,
+            path.precision,
+            self._replayer.repeating,
+            report,
+        )
         state = self._algorithm.initial_state(site)
         state_layout = layout_of(state)
         if visit.local_state:
-            for name, saved in unpack(visit.local_state, state_layout).items():
-                state[name].copy_(saved)
+            load(visit.local_state, state_layout, state)
 
         chance = np.random.default_rng([settings.seed, visit.copy.journey.turn])
         _seed_everything(int(chance.integers(2**32)))
         gradient_norm = self._algorithm.train(site, state, visit, chance)
-        weights = pack(self._model.state_dict(), self.layout)
+        weights = self._state.pack()
         grain, loss = self._grain(visit.copy, weights), torch.stack(losses).float().mean().item()
         return Trained(weights, pack(state, state_layout), grain, gradient_norm, loss)
 
-    def _grain(self, arrived: Copy, trained: bytes) -> bytes:
+    def _grain(self, arrived: Copy, trained: Buffer) -> bytes:
         if self.settings.codec == "none":
             return b""
-        parameters = self._model.named_parameters(remove_duplicate=False)
-        names = {name for name, weight in parameters if weight.requires_grad}
-        return self._delta.grain_after_visit(
-            arrived.weights, trained, arrived.grain, names, self.settings.coarseness
+        return self._blueprint.delta.grain_after_visit(
+            arrived.weights, trained, arrived.grain, self._state.trained, self.settings.coarseness
         )
 
 

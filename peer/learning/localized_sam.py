@@ -10,6 +10,7 @@ from peer.learning.algorithm import LocalState, Site, mean_squares, trainable, z
 from peer.learning.sam import sam_gradients
 from peer.protocol.events import Visit
 from peer.settings import Settings
+from peer.tasks.task import Batch
 
 _AVERAGE_DECAY = 0.999  # Adam's
 
@@ -25,23 +26,30 @@ class LocalizedSam:
     def train(
         self, site: Site, state: LocalState, visit: Visit, chance: np.random.Generator
     ) -> float:
-        weights = trainable(self._model)
-        for _ in range(visit.steps):
-            loss_now = partial(site.loss, site.random_batch(chance))
+        weights, (updates, *v) = trainable(self._model), state.values()
+
+        def update(batch: Batch, filled: Tensor) -> Tensor:
+            loss_now = partial(site.loss, batch)
             loss, g = sam_gradients(self._model, weights, loss_now, self._settings.rho)
-            self._update(weights, g, state)
-            site.report(loss)
+            self._descend(weights, g, v, filled)
+            return loss
+
+        counts = range(int(updates) + 1, int(updates.add_(visit.steps)) + 1)
+        with site.repeating(update, v, kind=None) as step:
+            for (filled,) in site.table([[1 - _AVERAGE_DECAY**count] for count in counts]):
+                site.report(step(site.random_batch(chance), filled))
         return 0.0
 
     @torch.no_grad()
-    def _update(self, weights: list[Tensor], g: list[Tensor], state: LocalState) -> None:
-        settings, (updates, *v) = self._settings, state.values()
-        updates += 1
+    def _descend(
+        self, weights: list[Tensor], g: list[Tensor], v: list[Tensor], filled: Tensor
+    ) -> None:
+        settings = self._settings
         if settings.second_moment == "sum":
             torch._foreach_addcmul_(v, g, g)
             root = list(torch._foreach_add(v, settings.damping))
         else:
-            root = mean_squares(v, g, _AVERAGE_DECAY, int(updates))
+            root = mean_squares(v, g, _AVERAGE_DECAY, filled)
             torch._foreach_add_(root, settings.damping)
         torch._foreach_sqrt_(root)
         torch._foreach_addcdiv_(weights, g, root, value=-settings.learning_rate)

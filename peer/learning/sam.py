@@ -1,6 +1,6 @@
 """Sharpness-aware minimization: the gradient at the worst point nearby. It wraps any update."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
@@ -20,6 +20,8 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
 
 def same_randomness(device: torch.device) -> AbstractContextManager[None]:
     """What follows it draws the numbers that it would have drawn without it."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return nullcontext()  # where that matters, the replay fails its trial
     return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
@@ -41,11 +43,15 @@ def sam_gradients(
 
 
 def cheap_sam_gradients(
-    model: nn.Module, weights: list[Tensor], rough_loss: LossNow, loss_now: LossNow, rho: float
+    model: nn.Module,
+    weights: list[Tensor],
+    rough_loss: LossNow | None,
+    loss_now: LossNow,
+    rho: Tensor,
 ) -> tuple[Tensor, list[Tensor]]:
     """With g′ from a smaller batch. The loss and BatchNorm's statistics are the second pass's."""
-    with restored(weights if rho else []):
-        if rho:
+    with restored(weights if rough_loss else []):
+        if rough_loss:
             with restored(model.buffers()):
                 ascent = gradients(rough_loss(), weights)
             _ascend(weights, ascent, rho)
@@ -54,7 +60,7 @@ def cheap_sam_gradients(
 
 
 @torch.no_grad()
-def _ascend(weights: list[Tensor], g: list[Tensor], rho: float) -> None:
+def _ascend(weights: list[Tensor], g: list[Tensor], rho: float | Tensor) -> None:
     torch._foreach_add_(weights, torch._foreach_mul(g, rho / total_norm(g).clamp_min(1e-30)))
 
 
@@ -63,7 +69,13 @@ def restored(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Copies them back, since subtracting the ascent would leave rounding errors in w."""
     tensors = list(tensors)
     before = [tensor.detach().clone() for tensor in tensors]
-    yield
-    if tensors:
-        with torch.no_grad():
-            torch._foreach_copy_(tensors, before)
+    try:
+        yield
+    finally:
+        copy_all(tensors, before)
+
+
+@torch.no_grad()
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))

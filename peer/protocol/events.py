@@ -6,7 +6,7 @@ except a cancelled visit.
 
 from typing import NamedTuple
 
-from peer.protocol.values import Copy, Heartbeat, Receipt
+from peer.protocol.values import Buffer, Copy, Heartbeat, Receipt
 
 
 class Tick(NamedTuple):
@@ -35,8 +35,8 @@ class StoreFailed(NamedTuple):
 
 class Visited(NamedTuple):
     ticket: int
-    weights: bytes
-    local_state: bytes
+    weights: Buffer
+    local_state: Buffer
     grain: bytes = b""
     gradient_norm: float = 0.0
 
@@ -73,7 +73,7 @@ class Store(NamedTuple):
     """Commit the copy, and with it the optimizer state of the visit that made it, if given."""
 
     copy: Copy
-    local_state: bytes | None = None
+    local_state: Buffer | None = None
 
 
 class Reply(NamedTuple):
@@ -84,7 +84,7 @@ class Reply(NamedTuple):
 class Visit(NamedTuple):
     ticket: int
     copy: Copy
-    local_state: bytes
+    local_state: Buffer
     steps: int
 
 

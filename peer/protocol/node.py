@@ -137,6 +137,24 @@ class Node:
             effects.append(ev.SetTimer(wake_at_s))
         return effects
 
+    def foresee(self, store: ev.Store) -> ev.Visit | ev.Send | None:
+        """What will follow the store unless something happens, so that it can be begun."""
+        copy, journey = store.copy, store.copy.journey
+        if journey.stamp.updates >= self.rules.updates or self._leaving or not self.has_quorum:
+            return None
+        if not journey.visited:
+            steps = self.rules.visit_steps(journey, self._samples)
+            return ev.Visit(0, copy, self._local_state, steps)
+        if (receiver := self.likely_receiver(journey)) is None:
+            return None
+        return ev.Send(0, receiver, copy._replace(journey=journey.after_hop(self.me)))
+
+    def likely_receiver(self, visited: Journey) -> int | None:
+        if not (row := self._view.row) or visited.stamp.updates >= self.rules.updates:
+            return None
+        receiver = next_peer(self.rules, row, self.me, self.graph.weights, visited)
+        return None if receiver == self.me else receiver
+
     def _absorb(self, event: ev.Event) -> None:
         match event:
             case ev.Heard():

@@ -7,6 +7,8 @@ PROTOCOL_VERSION = 1
 MAX_TROUBLE_CHARS = 400
 # A transfer in which nothing moves for this many failure timeouts is given up.
 STALL_TIMEOUTS = 3
+# Bytes that may be as large as a model. Nobody changes them once they are handed on.
+Buffer = bytes | memoryview
 
 
 class Rules(NamedTuple):
@@ -115,7 +117,7 @@ class Copy(NamedTuple):
     """A model. The protocol never looks inside the bytes."""
 
     journey: Journey
-    weights: bytes
+    weights: Buffer
     grain: bytes = b""  # how coarsely the codec may round each tensor
 
 

@@ -1,10 +1,11 @@
 """Calls to one other peer: its heartbeats, and hand-offs."""
 
 import asyncio
+import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import grpc
 
@@ -15,19 +16,16 @@ from peer.transport.generated import rwpeer_pb2 as pb
 from peer.transport.generated.rwpeer_pb2_grpc import PeerStub
 from peer.transport.messages import (
     Decoder,
-    MalformedError,
     encode_heartbeat,
-    encode_journey,
     printable,
 )
-from peer.transport.options import CHUNK_BYTES
+from peer.transport.options import CHUNK_S, MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
 from peer.transport.server import ADMITTED
 from peer.transport.terms import Terms
+from peer.transport.transfer import CALL_FAILURES, Transfer
 from peer.wire.codec import Codec, Packet
 
 _MAX_QUEUED_HEARTBEATS = 32  # what is dropped, the digests bring back
-# Writing to a call that has ended raises InvalidStateError.
-_CALL_FAILURES = (grpc.aio.AioRpcError, asyncio.InvalidStateError, TimeoutError, MalformedError)
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,12 @@ class Caller:
     decoder: Decoder
     codec: Codec
     failure_timeout_s: float
+
+
+class _Coding(NamedTuple):
+    copy: Copy
+    first: "asyncio.Future[Packet]"
+    others: Iterator[Packet]
 
 
 class Link:
@@ -58,6 +62,8 @@ class Link:
         self._deadlines: set[asyncio.Timeout] = set()
         self._generation = 0
         self._saying_goodbye = False
+        self._coding: _Coding | None = None
+        self._chunk_bytes = MIN_CHUNK_BYTES
 
     def beat(self, heartbeat: Heartbeat) -> None:
         self._heartbeats.append(heartbeat)
@@ -114,39 +120,62 @@ class Link:
                         self._heartbeats.popleft()
             await call.done_writing()
             await call
-        except _CALL_FAILURES as error:
+        except CALL_FAILURES as error:
             self._explain(error)
             self._queued.set()
         return worked
 
-    async def hand_off(self, copy: Copy) -> tuple[Receipt, int]:
+    def connect(self) -> None:
+        """Ahead of a hand-off, which then need not wait for TCP and TLS."""
+        if self._idle is None:
+            self._keep_idle(channel := self._dial())
+            channel.get_state(try_to_connect=True)
+
+    def code_ahead(self, copy: Copy | None) -> None:
+        """Begins the coding for a hand-off that is likely to come, or forgets it."""
+        self._coding = copy and self._code(copy)
+
+    def _code(self, copy: Copy) -> _Coding:
+        packets = self._caller.codec.packets(self._peer, copy)
+        first = asyncio.get_running_loop().run_in_executor(None, next, packets)
+        return _Coding(copy, first, packets)
+
+    def hand_off(self, copy: Copy) -> Awaitable[tuple[Receipt, int]]:
         """The outcome, and how many bytes of payload were sent."""
+        ahead, self._coding = self._coding, None
+        if ahead and ahead.copy.weights is copy.weights and ahead.copy.journey == copy.journey:
+            return self._hand_off(ahead)
+        return self._hand_off(self._code(copy))
+
+    async def _hand_off(self, coding: _Coding) -> tuple[Receipt, int]:
         codec, generation, sent_bytes = self._caller.codec, self._generation, 0
-        packets = codec.packets(self._peer, copy)
-        while packet := await asyncio.to_thread(next, packets, None):
-            if generation != self._generation:
-                break
-            journey = copy.journey.after_sending(sent_bytes + len(packet.payload))
+        packet: Packet | None = await coding.first
+        while packet and generation == self._generation:
+            journey = coding.copy.journey.after_sending(sent_bytes + len(packet.payload))
             label = packet.label._replace(journey=journey)
             receipt, size_bytes = await self._deliver(packet._replace(label=label))
             sent_bytes += size_bytes
             if receipt is not None:
-                if receipt.verdict is Verdict.STORED:
+                if receipt.verdict is Verdict.STORED and codec.codes(journey):
                     await asyncio.to_thread(codec.settle, self._peer, label)
                 return receipt, sent_bytes
+            packet = await asyncio.to_thread(next, coding.others, None)
         return Receipt(Verdict.REFUSED, None, "the link fell silent"), sent_bytes
 
     async def _deliver(self, packet: Packet) -> tuple[Receipt | None, int]:
         """No receipt if the receiver lacks the packet's base."""
+        codec, generation, began_s = self._caller.codec, self._generation, time.monotonic()
+
+        async def remember() -> None:
+            if codec.codes(packet.label.journey):
+                await asyncio.to_thread(codec.remember, self._peer, packet.label, packet.weights)
+
+        # One that was dialled ahead in vain would fail at once, though the peer may be back.
+        if self._idle and self._idle[0].get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+            self._close_idle_channel()
         channel = self._take_idle_channel() or self._dial()
-        remember = partial(
-            asyncio.to_thread,
-            self._caller.codec.remember,
-            self._peer,
-            packet.label,
-            packet.arriving.weights,
-        )
-        transfer, generation = _Transfer(packet, PeerStub(channel), remember), self._generation
+        transfer = Transfer(packet, PeerStub(channel), remember, self._chunk_bytes)
+        self._chunk_bytes = MIN_CHUNK_BYTES
         try:
             async with asyncio.timeout(self._stall_s) as deadline:
                 self._deadlines.add(deadline)
@@ -156,19 +185,26 @@ class Link:
                     self._deadlines.discard(deadline)
             lacks_base = answer.verdict == pb.Receipt.LACKS_BASE
             receipt = None if lacks_base else self._caller.decoder.receipt(answer)
-        except _CALL_FAILURES as error:
+        except CALL_FAILURES as error:
             await channel.close()
             whole = transfer.sent_bytes == len(packet.payload)
             receipt = Receipt(
                 Verdict.UNKNOWN if whole else Verdict.REFUSED, None, self._explain(error)
             )
         else:
-            # Kept only briefly: a NAT forgets an idle connection without telling either end.
-            keep_s = self._caller.failure_timeout_s * (generation == self._generation)
-            self._close_idle_channel()
-            expiry = asyncio.get_running_loop().call_later(keep_s, self._close_idle_channel)
-            self._idle = (channel, expiry)
+            fitting_bytes = int(CHUNK_S * transfer.sent_bytes / (time.monotonic() - began_s))
+            self._chunk_bytes = min(max(MIN_CHUNK_BYTES, fitting_bytes), MAX_CHUNK_BYTES)
+            self._keep_idle(channel)
+            if generation != self._generation:
+                self._close_idle_channel()
         return receipt, transfer.sent_bytes
+
+    def _keep_idle(self, channel: grpc.aio.Channel) -> None:
+        """Only briefly: a NAT forgets an idle connection without telling either end."""
+        self._close_idle_channel()
+        keep_s = self._caller.failure_timeout_s
+        expiry = asyncio.get_running_loop().call_later(keep_s, self._close_idle_channel)
+        self._idle = (channel, expiry)
 
     def _take_idle_channel(self) -> grpc.aio.Channel | None:
         if self._idle is None:
@@ -200,53 +236,3 @@ class Link:
             return printable(details)
         self._notice(printable(details))
         return printable(details)
-
-
-class _Transfer:
-    def __init__(
-        self, packet: Packet, stub: PeerStub, before_payload: Callable[[], Awaitable[None]]
-    ) -> None:
-        self._packet, self._before_payload = packet, before_payload
-        self._call = stub.ReceiveModel()
-        self.sent_bytes = 0
-
-    async def run(self, terms: Terms, progress: Callable[[], None]) -> pb.Receipt:
-        label = self._packet.label
-        header = pb.Header(
-            hello=terms.hello,
-            journey=encode_journey(label.journey),
-            size_bytes=len(self._packet.payload),
-            weights_sha256=label.weights_sha256,
-            base_sha256=label.base_sha256,
-        )
-        await self._call.write(pb.Parcel(header=header))
-        # The payload waits for the receiver's word, so a refusal or a dead host costs no bytes.
-        answer = await self._read()
-        writer = None
-        try:
-            while answer.verdict == pb.Receipt.PENDING:
-                # Only the receiver knows whether bytes move: buffers hide it from the writer.
-                progress()
-                writer = writer or asyncio.create_task(self._write_payload())
-                answer = await self._read()
-        finally:
-            if writer is not None:
-                writer.cancel()
-        return answer
-
-    async def _read(self) -> pb.Receipt:
-        answer = await self._call.read()
-        if not isinstance(answer, pb.Receipt):
-            raise MalformedError("the receiver gave no verdict")
-        return answer
-
-    async def _write_payload(self) -> None:
-        await self._before_payload()
-        payload = self._packet.payload
-        try:
-            for start in range(0, len(payload), CHUNK_BYTES):
-                chunk = payload[start : start + CHUNK_BYTES]
-                self.sent_bytes += len(chunk)
-                await self._call.write(pb.Parcel(chunk=chunk))
-        except _CALL_FAILURES:
-            pass  # the reader reports it

@@ -1,6 +1,7 @@
 """Every gRPC option, and the limits on what arrives. docs/protocol.md lists them."""
 
-CHUNK_BYTES = 64 * 2**10
+# A chunk is what the link carried in that time before, within these bounds.
+CHUNK_S, MIN_CHUNK_BYTES, MAX_CHUNK_BYTES = 0.02, 64 * 2**10, 512 * 2**10
 MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_HEADER_BYTES = 64 * 2**10
 MAX_TRANSFERS = 4

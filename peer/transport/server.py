@@ -20,6 +20,7 @@ from peer.transport.generated import rwpeer_pb2_grpc as rpc
 from peer.transport.identity import certified_name
 from peer.transport.messages import Decoder, MalformedError, encode_receipt
 from peer.transport.terms import Terms
+from peer.wire.buffers import new_buffer
 from peer.wire.codec import WHOLE, Codec, Label, LacksBaseError
 from peer.wire.layout import BadPayloadError
 
@@ -79,7 +80,7 @@ class Servicer(rpc.PeerServicer):
             label, copy = await self._take(sender, request_iterator, context)
             # The daemon owns the commit, so a sender that hangs up cannot cut it short.
             answer = encode_receipt(await self._reassuring(self._listener.offered(copy), context))
-            if answer.verdict == pb.Receipt.STORED:
+            if answer.verdict == pb.Receipt.STORED and self._codec.codes(label.journey):
                 await asyncio.to_thread(self._codec.settle, sender, label)
         except LacksBaseError:
             answer = pb.Receipt(verdict=pb.Receipt.LACKS_BASE)
@@ -99,25 +100,26 @@ class Servicer(rpc.PeerServicer):
             raise MalformedError(f"expected a header of up to {options.MAX_HEADER_BYTES} bytes")
         await self._agree(sender, header.hello, context)
         journey, model_bytes = self._decoder.journey(header.journey), self._codec.size_bytes
-        label = Label(journey, header.base_sha256, header.weights_sha256)
-        least_bytes = model_bytes if label.base_sha256 == WHOLE else 1
-        if not least_bytes <= header.size_bytes <= model_bytes:
+        label = Label(journey, header.base_checksum, header.weights_checksum)
+        is_whole = label.base_checksum == WHOLE
+        if not (model_bytes if is_whole else 1) <= header.size_bytes <= model_bytes:
             raise MalformedError(f"{header.size_bytes} bytes for a model of {model_bytes}")
-        base = await asyncio.to_thread(self._codec.base, sender, label)
+        base = None if is_whole else await asyncio.to_thread(self._codec.base, sender, label)
         await context.write(pb.Receipt())
-        chunks, missing_bytes, told_s = [], header.size_bytes, time.monotonic()
+        payload, missing_bytes = new_buffer(header.size_bytes), header.size_bytes
+        told_s = time.monotonic()
         while missing_bytes:
             chunk = (await _next(parcels, self.stall_s)).chunk
-            if not min(options.CHUNK_BYTES, missing_bytes) <= len(chunk) <= missing_bytes:
+            if not min(options.MIN_CHUNK_BYTES, missing_bytes) <= len(chunk) <= missing_bytes:
                 raise MalformedError(f"a chunk of {len(chunk)} bytes, with {missing_bytes} to come")
-            chunks.append(chunk)
+            payload[-missing_bytes:][: len(chunk)] = chunk
             missing_bytes -= len(chunk)
             if time.monotonic() - told_s > self._progress_s:
                 await context.write(pb.Receipt())
                 told_s = time.monotonic()
 
         def unpack() -> Copy:
-            copy = self._codec.unpack(label, b"".join(chunks), base)
+            copy = self._codec.unpack(label, payload, base)
             self._codec.remember(sender, label, copy.weights)
             return copy
 

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from peer.protocol.values import Buffer
+
 # A value is NaN or infinite when all of its exponent's bits are set.
 _EXPONENT_BITS: dict[str, np.unsignedinteger] = {
     "float16": np.uint16(0x7C00),
@@ -18,6 +20,7 @@ _EXPONENT_BITS: dict[str, np.unsignedinteger] = {
     "complex64": np.uint32(0x7F80_0000),
     "float64": np.uint64(0x7FF0_0000_0000_0000),
 }
+_BLOCK_BYTES = 2**18  # stays in the cache
 
 
 class Slot(NamedTuple):
@@ -49,7 +52,21 @@ class Layout:
     def size_bytes(self) -> int:
         return max((slot.end for slot in self.slots), default=0)
 
-    def sha256(self, payload: bytes) -> str:
+    @cached_property
+    def spans(self) -> dict[str, tuple[int, int]]:
+        """The first byte and the end for each type. Its tensors lie together."""
+        spans: dict[str, tuple[int, int]] = {}
+        for slot in self.slots:
+            start, end = spans.get(slot.dtype, (slot.start, slot.end))
+            spans[slot.dtype] = (min(start, slot.start), max(end, slot.end))
+        return spans
+
+    @cached_property
+    def strides(self) -> list[list[int]]:
+        shapes = (slot.shape for slot in self.slots)
+        return [[math.prod(shape[axis + 1 :]) for axis in range(len(shape))] for shape in shapes]
+
+    def sha256(self, payload: Buffer) -> str:
         """Equal exactly when all names, types, shapes and values are."""
         digest = hashlib.sha256(self.json)
         digest.update(payload)
@@ -67,28 +84,27 @@ class BadPayloadError(Exception):
 class PayloadCheck:
     """Accepts weights of the right size that are finite wherever the initial model is."""
 
-    def __init__(self, layout: Layout, initial: bytes) -> None:
+    def __init__(self, layout: Layout, initial: Buffer) -> None:
         self.layout = layout
-        self._spans: dict[str, tuple[int, int]] = {}  # tensors of one type lie together
-        for slot in layout.slots:
-            if slot.dtype in _EXPONENT_BITS:
-                start, end = self._spans.get(slot.dtype, (slot.start, slot.end))
-                self._spans[slot.dtype] = (min(start, slot.start), max(end, slot.end))
-        self._allowed = {dtype: self._not_finite(initial, dtype) for dtype in self._spans}
+        floats = [dtype for dtype in layout.spans if dtype in _EXPONENT_BITS]
+        self._allowed = {dtype: self._not_finite(initial, dtype) for dtype in floats}
 
-    def __call__(self, payload: bytes) -> None:
+    def __call__(self, payload: Buffer) -> None:
         if len(payload) != self.layout.size_bytes:
             raise BadPayloadError(f"{len(payload)} bytes for a model of {self.layout.size_bytes}")
         for dtype, allowed in self._allowed.items():
-            offsets = np.setdiff1d(self._not_finite(payload, dtype), allowed, assume_unique=True)
-            if len(offsets):
+            offsets = self._not_finite(payload, dtype)
+            if len(offsets) and len(offsets := np.setdiff1d(offsets, allowed, assume_unique=True)):
                 name = next(s.name for s in self.layout.slots if s.start <= offsets[0] < s.end)
                 raise BadPayloadError(f"'{name}' has become NaN or infinite")
 
-    def _not_finite(self, payload: bytes, dtype: str) -> NDArray[np.intp]:
+    def _not_finite(self, payload: Buffer, dtype: str) -> NDArray[np.intp]:
         """Their offsets in the payload."""
-        (start, end), bits = self._spans[dtype], _EXPONENT_BITS[dtype]
-        values: NDArray[np.unsignedinteger] = np.frombuffer(
-            memoryview(payload)[start:end], bits.dtype
-        )
-        return start + bits.itemsize * np.flatnonzero(values & bits == bits)
+        (first, end), bits = self.layout.spans[dtype], _EXPONENT_BITS[dtype]
+        offsets = [np.empty(0, np.intp)]
+        for start in range(first, end, _BLOCK_BYTES):
+            block = memoryview(payload)[start : min(end, start + _BLOCK_BYTES)]
+            exponents: NDArray[np.unsignedinteger] = np.frombuffer(block, bits.dtype) & bits
+            if exponents.max() == bits:
+                offsets.append(start + bits.itemsize * np.flatnonzero(exponents == bits))
+        return np.concatenate(offsets)

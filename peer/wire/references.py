@@ -1,6 +1,6 @@
 """The models that have crossed a peer's links, as files beside its state.
 
-They are a cache, and never synced. Whatever is rebuilt from one is checked by digest, so a file
+They are a cache, and never synced. Whatever is rebuilt from one is checked by checksum, so a file
 that is lost or torn costs bytes and nothing else.
 """
 
@@ -9,19 +9,20 @@ import re
 from typing import NamedTuple
 
 from peer.disk import Disk
+from peer.protocol.values import Buffer
 
 MAX_LINKS = 32
-_NAME = re.compile(r"reference-(\d+)-(\d+)-([0-9a-f]{64})")
+_NAME = re.compile(r"reference-(\d+)-(\d+)-([0-9a-f]{32})")
 
 
 class Reference(NamedTuple):
     peer: int  # at the link's other end
     hop: int
-    sha256: bytes
+    checksum: bytes
 
     @property
     def name(self) -> str:
-        return f"reference-{self.peer}-{self.hop}-{self.sha256.hex()}"
+        return f"reference-{self.peer}-{self.hop}-{self.checksum.hex()}"
 
 
 class References:
@@ -32,17 +33,20 @@ class References:
         """The newest first."""
         return [reference for reference in self._all() if reference.peer == peer]
 
-    def read(self, reference: Reference) -> bytes | None:
+    def read_into(self, reference: Reference, buffer: memoryview) -> bool:
+        """Whether it has filled the buffer."""
         with contextlib.suppress(OSError):
-            return self._disk.read(reference.name)
-        return None
+            return self._disk.read_into(reference.name, buffer) == len(buffer)
+        return False
 
-    def add(self, new: Reference, weights: bytes, base_sha256: bytes) -> None:
+    def add(self, new: Reference, weights: Buffer, base_checksum: bytes) -> None:
         """The base stays until `settle`, since the other end may never get the new one."""
         with contextlib.suppress(OSError):
             held = self._all()
             links = list(dict.fromkeys([new.peer, *(each.peer for each in held)]))[:MAX_LINKS]
-            base = next((r for r in held if (r.peer, r.sha256) == (new.peer, base_sha256)), None)
+            base = next(
+                (r for r in held if (r.peer, r.checksum) == (new.peer, base_checksum)), None
+            )
             for each in held:
                 if each.peer not in links or (each.peer == new.peer and each != base):
                     self._disk.remove(each.name)

@@ -1,11 +1,18 @@
 """The `none` codec: tensors to one flat buffer of their exact values, and back."""
 
+import warnings
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from peer.protocol.values import Buffer
+from peer.wire.buffers import new_buffer
 from peer.wire.layout import Layout, Slot
+from peer.wire.rounding import Processor
+
+# These tensors are only read.
+warnings.filterwarnings("ignore", "The given .* is not writable", module=__name__)
 
 
 def layout_of(tensors: Mapping[str, Tensor]) -> Layout:
@@ -22,22 +29,63 @@ def layout_of(tensors: Mapping[str, Tensor]) -> Layout:
     return Layout(tuple(slots[name] for name in tensors))
 
 
-def _views(buffer: Tensor, layout: Layout) -> dict[str, Tensor]:
+def pack(tensors: Mapping[str, Tensor], layout: Layout) -> Buffer:
+    device = _device_of(tensors)
+    if device.type == "cpu":
+        flat = _flat(new_buffer(layout.size_bytes))
+    else:
+        flat = torch.empty(layout.size_bytes, dtype=torch.uint8, device=device)
+    _copy(_views(flat, layout), tensors)
+    if device.type != "cpu":
+        flat = torch.empty_like(flat, device="cpu", pin_memory=True).copy_(flat)
+    return flat.numpy().data
+
+
+def unpack(payload: Buffer, layout: Layout) -> dict[str, Tensor]:
+    """Views of the payload, not to be changed."""
+    return _views(_flat(payload), layout)
+
+
+def load(payload: Buffer, layout: Layout, tensors: Mapping[str, Tensor]) -> None:
+    """Into the tensors' own memory. A GPU gets all in one transfer."""
+    _copy(tensors, _views(upload(_flat(payload), _device_of(tensors)), layout))
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, so that the CPU need not wait for the GPU."""
+    if tensor.device.type != "cpu" or device.type == "cpu":
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def processor_on(device: torch.device) -> Processor:
+    return Processor(
+        torch, lambda array: upload(torch.from_numpy(array), device), lambda t: t.cpu().numpy()
+    )
+
+
+def _device_of(tensors: Mapping[str, Tensor]) -> torch.device:
+    """A counter may be on the CPU beside tensors that are not."""
+    return next((t.device for t in tensors.values() if not t.is_cpu), torch.device("cpu"))
+
+
+def _flat(payload: Buffer) -> Tensor:
+    return torch.frombuffer(payload, dtype=torch.uint8) if payload else torch.empty(0).byte()
+
+
+def _views(flat: Tensor, layout: Layout) -> dict[str, Tensor]:
+    typed = {
+        dtype: flat[:end].view(getattr(torch, dtype)) for dtype, (_, end) in layout.spans.items()
+    }
     return {
-        slot.name: buffer[slot.start : slot.end].view(getattr(torch, slot.dtype)).view(slot.shape)
-        for slot in layout.slots
+        slot.name: (words := typed[slot.dtype]).as_strided(
+            slot.shape, strides, slot.start // words.itemsize
+        )
+        for slot, strides in zip(layout.slots, layout.strides, strict=True)
     }
 
 
 @torch.no_grad()
-def pack(tensors: Mapping[str, Tensor], layout: Layout) -> bytes:
-    device = next(iter(tensors.values())).device
-    buffer = torch.empty(layout.size_bytes, dtype=torch.uint8, device=device)
-    for name, view in _views(buffer, layout).items():
-        view.copy_(tensors[name])
-    return buffer.cpu().numpy().tobytes()
-
-
-def unpack(payload: bytes, layout: Layout, device: torch.device | str = "cpu") -> dict[str, Tensor]:
-    """The tensors are views of one new buffer."""
-    return _views(torch.frombuffer(bytearray(payload), dtype=torch.uint8).to(device), layout)
+def _copy(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets.values()), [sources[name] for name in targets])

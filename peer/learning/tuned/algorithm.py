@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from peer.learning.algorithm import LocalState, Site, trainable
 from peer.learning.partition import Indices
@@ -14,6 +14,7 @@ from peer.learning.tuned import base_update, classifier, skew
 from peer.learning.tuned.roles import roles_of
 from peer.protocol.events import Visit
 from peer.settings import Settings
+from peer.tasks.task import Batch
 
 _REFERENCE_UPDATES, _LENGTH_EXPONENT, _MAX_SPEED_UP = 4000, 0.4, 2.5
 _WARM_UP, _DECAY, _NORM_MEMORY = 0.02, 0.9, 0.05  # shares of the run
@@ -24,7 +25,7 @@ def schedule(done: int, updates: int) -> float:
     return min((done + 1) / (_WARM_UP * updates), 1, (updates - done) / (_DECAY * updates))
 
 
-def _relative_norm(norm: torch.Tensor, usual: torch.Tensor) -> torch.Tensor:
+def _relative_norm(norm: Tensor, usual: Tensor) -> Tensor:
     """The base update ignores a gradient's size. A peer with little to teach should step less."""
     return (norm / usual.clamp_min(1e-30)).clamp_max(1)
 
@@ -41,7 +42,7 @@ class TunedSam:
         if site.peer not in self._classes:
             self._classes[site.peer] = classifier.classes_of(self._model, site)
         weights = trainable(self._model)
-        counts = torch.zeros(self._classes[site.peer], dtype=torch.int64, device=weights[0].device)
+        counts = torch.zeros(self._classes[site.peer], dtype=torch.int64, device=site.device)
         return base_update.initial_state(weights, self._roles) | {"label_counts": counts}
 
     def train(
@@ -49,37 +50,49 @@ class TunedSam:
     ) -> float:
         model, settings, journey = self._model, self._settings, visit.copy.journey
         weights, counts = trainable(model), state["label_counts"]
-        update = base_update.BaseUpdate(weights, self._roles, state, site.precision)
+        base = base_update.BaseUpdate(weights, self._roles, state, site.precision)
         skewed = self._skewed_visit(site, counts, chance)
         rough_loss, loss = (skewed.adjusted_loss, skewed.loss) if skewed else (site.loss, site.loss)
-        usual_norm = torch.tensor(journey.gradient_norm, device=counts.device)
-        forgetting = min(1, 1 / (_NORM_MEMORY * settings.updates))
-        rough_size = max(_MIN_ASCENT_SAMPLES, int(_ASCENT_SHARE * site.batch_size))
+        usual_norm = torch.full((), journey.gradient_norm, dtype=torch.float32, device=site.device)
 
-        for done in range(journey.stamp.updates, journey.stamp.updates + visit.steps):
-            positions = self._positions(site, int(state["updates"]))
-            batch = site.batch(positions)
-            rough_batch = site.batch(positions[:rough_size]) if settings.rho else None
+        def update(batch: Batch, rough_batch: Batch, numbers: Tensor) -> Tensor:
+            scheduled, forgetting, filled = numbers
             skew.count_labels(counts, batch)
-            scheduled = schedule(done, settings.updates)
-            losses = partial(rough_loss, rough_batch), partial(loss, batch)
-            value, g = cheap_sam_gradients(model, weights, *losses, scheduled * settings.rho)
+            ascent = partial(rough_loss, rough_batch) if settings.rho else None
+            rho = scheduled * settings.rho
+            value, g = cheap_sam_gradients(model, weights, ascent, partial(loss, batch), rho)
             norm = total_norm(g).float()
-            usual_norm = usual_norm.lerp(norm, max(forgetting, 1 / (done + 1)))
-            update(g, self._learning_rate, scheduled * _relative_norm(norm, usual_norm))
-            site.report(value)
+            usual_norm.lerp_(norm, forgetting)
+            base(g, self._learning_rate, scheduled * _relative_norm(norm, usual_norm), filled)
+            return value
+
+        own = range(int(state["updates"]), int(state["updates"].add_(visit.steps)))
+        table = site.table([self._numbers(*each) for each in enumerate(own, journey.stamp.updates)])
+        memory = [counts, usual_norm, *base.memory, *(skewed.memory if skewed else ())]
+        rough_size = max(_MIN_ASCENT_SAMPLES, int(_ASCENT_SHARE * site.batch_size))
+        with site.repeating(update, memory, (len(counts), skewed and skewed.kind)) as step:
+            for own_updates, numbers in zip(own, table, strict=True):
+                positions = self._positions(site, own_updates)
+                batch = site.batch(positions)
+                rough_batch = site.batch(positions[:rough_size]) if settings.rho else None
+                site.report(step(batch, rough_batch, numbers))
         if skewed:
             skewed.leave()
         return usual_norm.item()
 
+    def _numbers(self, done: int, own_updates: int) -> tuple[float, float, float]:
+        updates = self._settings.updates
+        forgetting = max(min(1, 1 / (_NORM_MEMORY * updates)), 1 / (done + 1))
+        return schedule(done, updates), forgetting, base_update.filled_after(own_updates + 1)
+
     def _skewed_visit(
-        self, site: Site, counts: torch.Tensor, chance: np.random.Generator
+        self, site: Site, counts: Tensor, chance: np.random.Generator
     ) -> skew.SkewedVisit | None:
         if not len(counts):
             return None
         probe = site.random_batch(chance)
         skew.count_labels(counts, probe)
-        if not skew.is_skewed(counts):
+        if not skew.is_skewed(counts, site.samples):
             return None
         if site.peer not in self._gives_logits:
             # A loss that works only in training mode trains as it is. The next visit asks again,

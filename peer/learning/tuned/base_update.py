@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from peer.learning.algorithm import LocalState, mean_squares, zeros_for
-from peer.learning.tuned.roles import Role
+from peer.learning.tuned.roles import Role, rates_at
 
 _MOMENTUM = 0.75
 _SQUARES_DECAY = 0.99
@@ -30,22 +30,31 @@ class BaseUpdate:
     def __init__(
         self, weights: list[Tensor], roles: list[Role], state: LocalState, precision: torch.dtype
     ) -> None:
-        self._weights, self._roles, self._state, self._precision = weights, roles, state, precision
+        self._weights, self._roles, self._precision = weights, roles, precision
         self._others = [index for index, role in enumerate(roles) if not role.orthogonal]
-        self._rates = [roles[index].rate_at(weights[index]) for index in self._others]
+        self._v = [state[f"v{index}"] for index in self._others]
+        self._rates = rates_at(
+            [(roles[i], _real(weights[i])) for i in self._others], weights[0].device
+        )
         self._matrices: dict[torch.Size, list[int]] = defaultdict(list)
         for index, role in enumerate(roles):
             if role.orthogonal:
                 self._matrices[weights[index].shape].append(index)
-        self._momenta: dict[torch.Size, Tensor] = {}
+        self._momenta = [
+            torch.zeros(len(group), shape[0], shape[1:].numel(), device=weights[0].device)
+            for shape, group in self._matrices.items()
+        ]
+
+    @property
+    def memory(self) -> list[Tensor]:
+        return [*self._v, *self._momenta, self._rates]
 
     @torch.no_grad()
-    def __call__(self, g: list[Tensor], learning_rate: float, pace: Tensor) -> None:
-        """`pace` is the share of the full step to take."""
-        for shape, group in self._matrices.items():
+    def __call__(self, g: list[Tensor], learning_rate: float, pace: Tensor, filled: Tensor) -> None:
+        """`pace` is the share of the full step to take. `filled` is from `filled_after`."""
+        for (shape, group), momentum in zip(self._matrices.items(), self._momenta, strict=True):
             stacked = torch.stack([g[index].flatten(1) for index in group]).float()
-            momentum = stacked.add(self._momenta.get(shape, 0), alpha=_MOMENTUM)
-            self._momenta[shape] = momentum
+            torch.add(stacked, momentum, alpha=_MOMENTUM, out=momentum)
             steps = orthogonalized(stacked.add_(momentum, alpha=_MOMENTUM), self._precision) * pace
             # Steps in random directions then hold a matrix near its initial size.
             # One that this peer's data does not use is left as it is.
@@ -55,22 +64,21 @@ class BaseUpdate:
                 if role.decays:
                     weight.mul_(kept)
                 weight.sub_(step.view(shape), alpha=learning_rate * role.rate)
-        self._state["updates"] += 1
         if self._others:
-            self._update_others(g, learning_rate, pace)
+            self._update_others(g, learning_rate * pace, filled)
 
-    def _update_others(self, g: list[Tensor], learning_rate: float, pace: Tensor) -> None:
-        v = [self._state[f"v{index}"] for index in self._others]
+    def _update_others(self, g: list[Tensor], step: Tensor, filled: Tensor) -> None:
         g = [_real(g[index]) for index in self._others]
-        root = mean_squares(v, g, _SQUARES_DECAY, int(self._state["updates"]))
+        root = mean_squares(self._v, g, _SQUARES_DECAY, filled)
         torch._foreach_sqrt_(root)
         torch._foreach_add_(root, 1e-8)
-        torch._foreach_addcdiv_(
-            [_real(self._weights[index]) for index in self._others],
-            torch._foreach_mul(g, pace),
-            root,
-            [-learning_rate * rate for rate in self._rates],
-        )
+        weights = [_real(self._weights[index]) for index in self._others]
+        steps = torch._foreach_mul(g, (self._rates * step).unbind())
+        torch._foreach_addcdiv_(weights, steps, root, value=-1)
+
+
+def filled_after(updates: int) -> float:
+    return 1 - _SQUARES_DECAY**updates
 
 
 def orthogonalized(matrices: Tensor, precision: torch.dtype) -> Tensor:

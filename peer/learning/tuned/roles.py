@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from peer.learning.algorithm import trainable
+from peer.wire.tensors import upload
 
 _VECTOR_RATE = 0.12
 _HEAD_SPEED_UP = 1.5  # it has to grow, where the other matrices only turn
@@ -24,9 +25,16 @@ class Role(NamedTuple):
     decays: bool = False
     grows: bool = False
 
-    def rate_at(self, weight: Tensor) -> float:
-        """A bias that has to reach unscaled targets speeds up as it grows."""
-        return max(self.rate, _VECTOR_RATE * (_rms(weight) - 1)) if self.grows else self.rate
+
+@torch.no_grad()
+def rates_at(parameters: list[tuple[Role, Tensor]], device: torch.device) -> Tensor:
+    """A bias that has to reach unscaled targets speeds up as it grows."""
+    if not parameters:
+        return torch.zeros(0, device=device)
+    rows = [(role.rate, role.grows / math.sqrt(max(1, w.numel()))) for role, w in parameters]
+    rates, to_rms = upload(torch.tensor(rows, dtype=torch.float32), device).T
+    norms = torch.stack(torch._foreach_norm([weight.float() for _, weight in parameters]))
+    return torch.maximum(rates, _VECTOR_RATE * (norms * to_rms - 1))
 
 
 def roles_of(model: nn.Module) -> list[Role]:

@@ -26,13 +26,13 @@ def count_labels(counts: Tensor, batch: Batch) -> None:
         counts.index_add_(0, labels.clamp(0, len(counts) - 1), (labels >= 0).long())
 
 
-def is_skewed(counts: Tensor) -> bool:
+def is_skewed(counts: Tensor, samples: int) -> bool:
     """Whether the labels are further from even than their number alone would make them."""
     if not (total := int(counts.sum())):
         return False
     shares = counts / total
     divergence_nats = float(torch.xlogy(shares, shares * len(counts)).sum())
-    return divergence_nats > _SKEWED_FROM_NATS + len(counts) / total
+    return divergence_nats > _SKEWED_FROM_NATS + len(counts) / min(total, samples)
 
 
 class SkewedVisit:
@@ -42,11 +42,14 @@ class SkewedVisit:
         self._model, self._site, self._probe = model, site, probe
         self._counts = counts  # they go on growing
         self._misfits = torch.zeros(_STRENGTHS, device=counts.device)
+        self._offsets = torch.zeros(len(counts), device=counts.device)
+        self._adjust = partial(with_offsets, offsets=self._offsets)
         self._batch_norms = BatchNorms(model)
         has_one_class = int(counts.count_nonzero()) == 1
         # Offsets that explain a peer's only class in full leave nothing to learn from it. Among
         # more than two classes, though, what such a peer would teach does more harm than good.
         self._doubt = _DOUBT_OF_ONE_CLASS if has_one_class and len(counts) == 2 else 0
+        self.kind = "one class" if has_one_class else "skewed"
         if has_one_class:
             self._batch_norms.freeze()
         with torch.no_grad(), evaluating(model):
@@ -60,6 +63,10 @@ class SkewedVisit:
             if tensor.requires_grad or not isinstance(tensor, nn.Parameter)
         }
         self._batch_norms.adopt_local_statistics()
+
+    @property
+    def memory(self) -> list[Tensor]:
+        return [self._misfits, self._offsets, *self._arrived.values()]
 
     def adjusted_loss(self, batch: Batch) -> Tensor:
         """The offsets explain which classes are common here, so the weights need not."""
@@ -96,7 +103,7 @@ class SkewedVisit:
             misfit = classifier.loss_for(self._model, self._site, batch, candidate)
             self._misfits[index] += misfit.reshape(())
         strength = self._misfits.argmin() * _STRENGTH_STEP - _UNDERSHOOT
-        self._adjust = partial(with_offsets, offsets=log_shares * strength.clamp(0, 1))
+        torch.mul(log_shares, strength.clamp(0, 1), out=self._offsets)
 
 
 def _softened(outputs: Tensor) -> Tensor:

@@ -158,12 +158,12 @@ class Header(_message.Message):
     HELLO_FIELD_NUMBER: _builtins.int
     JOURNEY_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
-    WEIGHTS_SHA256_FIELD_NUMBER: _builtins.int
-    BASE_SHA256_FIELD_NUMBER: _builtins.int
+    WEIGHTS_CHECKSUM_FIELD_NUMBER: _builtins.int
+    BASE_CHECKSUM_FIELD_NUMBER: _builtins.int
     size_bytes: _builtins.int
-    weights_sha256: _builtins.bytes
-    """Of the weights as the receiver will have them."""
-    base_sha256: _builtins.bytes
+    weights_checksum: _builtins.bytes
+    """XXH3-128 of the weights as the receiver will have them."""
+    base_checksum: _builtins.bytes
     """Of the weights that the payload is a difference from. Empty if it is the weights themselves."""
     @_builtins.property
     def hello(self) -> Global___Hello: ...
@@ -175,12 +175,12 @@ class Header(_message.Message):
         hello: Global___Hello | None = ...,
         journey: Global___Journey | None = ...,
         size_bytes: _builtins.int = ...,
-        weights_sha256: _builtins.bytes = ...,
-        base_sha256: _builtins.bytes = ...,
+        weights_checksum: _builtins.bytes = ...,
+        base_checksum: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "journey", b"journey"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_sha256", b"base_sha256", "hello", b"hello", "journey", b"journey", "size_bytes", b"size_bytes", "weights_sha256", b"weights_sha256"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_checksum", b"base_checksum", "hello", b"hello", "journey", b"journey", "size_bytes", b"size_bytes", "weights_checksum", b"weights_checksum"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

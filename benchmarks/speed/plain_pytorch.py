@@ -1,8 +1,11 @@
-"""Algorithm 3 on ResNet-20 as one would first write it: eager, float32, no tuning.
+"""Algorithm 3 as one would first write it: eager, float32, no tuning.
 
-Prints the mean seconds per update: whole, and without loading and augmenting the batch.
+Takes a task, a batch size and a device, and prints the mean seconds per update.
 """
 
+import itertools
+import math
+import sys
 import time
 
 import numpy as np
@@ -13,7 +16,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-WARM_UP_UPDATES, TIMED_UPDATES = 5, 60
+from peer.tasks.task import Task
+
+WARM_UP_UPDATES, TIMED_S = 5, 12
 RHO, LEARNING_RATE, DAMPING = 0.05, 0.001, 1e-5
 
 
@@ -54,31 +59,37 @@ class Images(Dataset[tuple[Tensor, int]]):
         return self.transform(Image.fromarray(self.pixels[index])), index % 10
 
 
-def main() -> None:
+def resnet20() -> nn.Module:
     widths = [16] * 4 + [32] * 3 + [64] * 3
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)]
-    model = nn.Sequential(*convolve(3, 16), nn.ReLU(), *map(Block, widths, widths[1:]), *head)
+    return nn.Sequential(*convolve(3, 16), nn.ReLU(), *map(Block, widths, widths[1:]), *head)
+
+
+def update_s(name: str, batch_size: int, device: torch.device) -> float:
+    task = Task(name, None)
+    model = (resnet20() if name == "cifar10" else task.model()).to(device)
+    data = Images() if name == "cifar10" else task.dataset("train_data")
+    assert data is not None
+    loader = DataLoader(data, batch_size, shuffle=True, drop_last=True)
     weights = list(model.parameters())
     v = [torch.zeros_like(w) for w in weights]
-    batches = iter(DataLoader(Images(), batch_size=128, shuffle=True))
-    loading_s = 0.0
-    for update in range(WARM_UP_UPDATES + TIMED_UPDATES):
-        if update == WARM_UP_UPDATES:
-            started_s, loading_s = time.perf_counter(), 0.0
-        loading_s -= time.perf_counter()
-        images, labels = next(batches)
-        loading_s += time.perf_counter()
-        ascent = torch.autograd.grad(F.cross_entropy(model(images), labels), weights)
+    batches, began_s = itertools.chain.from_iterable(itertools.repeat(loader)), math.inf
+    for update, loaded in enumerate(batches, start=-WARM_UP_UPDATES):
+        batch = [tensor.to(device) for tensor in loaded]
+        if update == 0:
+            began_s = time.perf_counter()
+        if time.perf_counter() > began_s + TIMED_S:
+            break
+        ascent = torch.autograd.grad(task.loss(model, batch), weights)
         scale = RHO / torch.stack([g.norm() for g in ascent]).norm()
         for w, up in zip(weights, ascent, strict=True):
             w.data += scale * up
-        descent = torch.autograd.grad(F.cross_entropy(model(images), labels), weights)
+        descent = torch.autograd.grad(task.loss(model, batch), weights)
         for w, up, g, squares in zip(weights, ascent, descent, v, strict=True):
             squares += g * g
             w.data -= scale * up + LEARNING_RATE * g / (squares + DAMPING).sqrt()
-    total_s = time.perf_counter() - started_s
-    print(total_s / TIMED_UPDATES, (total_s - loading_s) / TIMED_UPDATES)
+    return (time.perf_counter() - began_s) / update
 
 
 if __name__ == "__main__":
-    main()
+    print(update_s(sys.argv[1], int(sys.argv[2]), torch.device(sys.argv[3])))

@@ -1,0 +1,1 @@
+"""rwpeer beside the alternatives, in one run: the table of docs/benchmarks.md."""

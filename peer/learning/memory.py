@@ -1,0 +1,25 @@
+"""A visit keeps its working memory from update to update, and an idle peer gives it back."""
+
+import ctypes
+import platform
+
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def tune_allocator() -> None:
+    """Call before any thread starts."""
+    if _GLIBC:
+        # By default every activation is mapped and zeroed anew: a quarter of a step's time.
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        # A thread's own heap would shrink whatever the thresholds.
+        _GLIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+def release_working_memory() -> None:
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
+    torch.cuda.empty_cache()  # nothing, unless CUDA has started
