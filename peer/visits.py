@@ -13,7 +13,7 @@ from peer.protocol.events import Visit
 Trainer = Callable[[Visit, Progress], Trained]
 HANG_S = 600.0
 _HANG_IN_SLOWEST_UPDATES = 20
-_IDLE_AFTER_S = 3.0  # a walk that comes straight back finds the memory still there
+_IDLE_AFTER_S = 10.0  # a walk that soon comes back need not wait for fresh pages
 
 
 class _Abandoned(BaseException):

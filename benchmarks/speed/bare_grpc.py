@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import grpc
 import safetensors.torch
@@ -44,11 +45,12 @@ async def _send(keys: Keys, port: int, state: dict[str, Tensor], hops: int) -> l
     ]
     times_s = []
     async with grpc.aio.secure_channel(f"127.0.0.1:{port}", credentials, options) as channel:
+        take: Any = channel.stream_unary("/Floor/Take")
         for _ in range(_WARM_UP_HOPS + hops):
             began_s = time.perf_counter()
             content = safetensors.torch.save(state)
             starts = range(0, len(content), _CHUNK_BYTES)
-            await channel.stream_unary("/Floor/Take")(content[i : i + _CHUNK_BYTES] for i in starts)
+            await take(content[i : i + _CHUNK_BYTES] for i in starts)
             times_s.append(time.perf_counter() - began_s)
     return times_s
 
@@ -61,7 +63,7 @@ def _receive(keys: Keys, folder: Path, parent: Connection) -> None:
         return b""
 
     async def serve() -> None:
-        methods = {"Take": grpc.stream_unary_rpc_method_handler(take)}
+        methods: Any = {"Take": grpc.stream_unary_rpc_method_handler(take)}
         server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("Floor", methods)])
         own = [(keys.private_key, keys.certificate)]
         credentials = grpc.ssl_server_credentials(own, keys.authority, require_client_auth=True)

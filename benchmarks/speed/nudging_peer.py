@@ -33,7 +33,7 @@ class Nudge:
     ) -> float:
         for weight in trainable(self._model) if self._is_needed else []:
             values = weight.as_strided([weight.numel()], [1])
-            for part in values.split(_NOISE_VALUES) if len(values) > _NOISE_VALUES else [values]:
+            for part in torch.split(values, _NOISE_VALUES):
                 part.add_(self._noise[: len(part)])
         if Path(sys.argv[1], PAUSE_FILE).exists():
             time.sleep(1)

@@ -14,7 +14,7 @@ import psutil
 from benchmarks.fleet import RWPEER, Fleet
 from benchmarks.speed.rows import Row, duration, in_turns, update_s
 
-_IDLE_S = 5
+_IDLE_S = 12
 _IMPORTER = [sys.executable, "-c", "import grpc, torch; print(flush=True); input()"]
 
 
@@ -22,7 +22,7 @@ def start_up() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as root, Fleet(Path(root, "net"), 20) as fleet:
         fleet.start(0)
         asyncio.run(fleet.until(0, bool))
-        commands = {"status": ["status", fleet.folders[0].path], "--help": ["--help"]}
+        commands = {"status": ["status", str(fleet.folders[0].path)], "--help": ["--help"]}
         torch_s, *ours_s = in_turns(
             7,
             partial(_command_s, sys.executable, "-c", "import torch"),
