@@ -18,7 +18,7 @@ import typer
 from benchmarks.fleet import RWPEER, Fleet
 
 PEERS = 20
-_SETTINGS: dict[str, Any] = {"task": "fashion-mnist", "algorithm": "localized-sam", "threads": 1}
+_SETTINGS: dict[str, Any] = {"task": "fashion-mnist", "threads": 1}
 _MOST_DOWN = 7
 _MEAN_GAP_S = 2.0
 _OUTAGE_S = (1, 25)  # on both sides of the failure timeout
@@ -59,18 +59,12 @@ def churn(updates: int = 4000) -> None:
 @app.command()
 def storm(faults: int = 200, updates: int = 12_000, seed: int = 0, calm_seeds: int = 4) -> None:
     """Real daemons under random kills, freezes and restarts, beside runs without faults."""
-    from peer.learning.learner import Learner
-    from peer.tasks.task import Task
-
     with tempfile.TemporaryDirectory() as root:
         settings = _SETTINGS | {"updates": updates, "seed": seed}
         with Fleet(Path(root, "net"), PEERS, **settings) as fleet:
             asyncio.run(_storm(fleet, faults, random.Random(seed)))
             finals = {copy.weights for f in fleet.folders if (copy := f.store.load().copy)}
-        learner = Learner(Task("fashion-mnist", None), fleet.folders[0].config.settings, PEERS)
-        learner.load_test_data()
-        accuracies = [f"{learner.evaluate(weights)['accuracy']:.2%}" for weights in finals]
-        print(f"accuracy of each distinct model on the {PEERS} disks: {accuracies}", flush=True)
+    print(f"distinct models on the {PEERS} disks: {len(finals)}", flush=True)
     if calm_seeds:
         over_seeds("without faults", calm_seeds, updates=updates)
 
@@ -111,11 +105,13 @@ async def _storm(fleet: Fleet, faults: int, chance: random.Random) -> None:
             f"{dict(struck)} in {time.monotonic() - started_s:.0f} s, by update {last}", flush=True
         )
     final = await fleet.finished(fleet.everyone, timeout_s=1800)
+    final = await fleet.until(0, lambda status: len(status["metrics"]["peers"]) == PEERS, 300)
     crashes = sum("Traceback" in fleet.log(peer) for peer in fleet.everyone)
     print(
         f"all finished after {time.monotonic() - started_s:.0f} s: {final['takeovers']} takeovers, "
         f"{final['reroutes']} reroutes, {len(fleet.visits()) - sum(final['visits'].values())} "
-        f"completed visits lost, {crashes} logs with a traceback, unseen {final['unseen']}"
+        f"completed visits lost, {crashes} logs with a traceback, unseen {final['unseen']}; "
+        f"accuracy {final['metrics']['overall']['accuracy']:.2%}"
     )
 
 

@@ -14,8 +14,10 @@ from peer.errors import RunError, UserError
 from peer.export import export_model
 from peer.learning.learner import Learner, VisitError
 from peer.learning.memory import tune_allocator
-from peer.protocol.values import Copy
+from peer.protocol.status import Metrics, metrics_of
+from peer.protocol.values import Copy, Score
 from peer.tasks.task import Task
+from peer.wire.objects import OBJECTS
 
 
 class Outcome(NamedTuple):
@@ -31,10 +33,12 @@ class Experiment:
         tune_allocator()
         self.folder, self.plan, self._display = folder, folder.plan, display
         settings = self.plan.settings
-        self.learner = Learner(Task(settings.task, settings.data), settings, len(self.plan.graph))
-        if not self.learner.samples:
+        self.learner = Learner(Task(settings), settings, len(self.plan.graph))
+        if not self.learner.data.samples:
             raise UserError("The training data is empty.")
-        self.learner.load_test_data()
+        self.learner.do_without_survey()
+        if self.learner.hardware.device.type == "cpu":  # a GPU has to stay untouched
+            self.learner.try_testing()
         self.tally = Tally()
 
     def conduct(self, train: Callable[["Experiment"], Outcome]) -> dict[str, Any]:
@@ -48,6 +52,7 @@ class Experiment:
             for record in earlier:
                 self.tally.add(record)
             self.tally.statuses.clear()
+            self.tally.traceback = {}
             self.journal.continue_from(self.tally.seconds)
             self._write_metrics(earlier)
             try:
@@ -72,14 +77,25 @@ class Experiment:
     def _write_metrics(self, records: list[Record]) -> None:
         write_durably(self.folder.path / files.METRICS_FILE, _metric_lines(records))
 
-    def _finish(self, outcome: Outcome) -> dict[str, Any]:
-        path, (journey, weights, _) = self.folder.path, outcome.final
-        seconds, updates = self.journal.seconds, journey.stamp.updates
-        export_model(outcome.final, self.learner.layout, path / files.MODEL_FILE)
+    def _test(self, outcome: Outcome) -> tuple[dict[str, float | None], Metrics]:
+        """On all test data, and on what each peer has held out."""
+        learner, names = self.learner, self.plan.graph.names if self.learner.data.holds_out else ()
+        if (surveyed := learner.task.surveyed) and surveyed.remark:
+            outcome.troubles["the data"] = surveyed.remark
         try:
-            figures = evaluation_fields(self.learner.evaluate(weights))
+            central = learner.score(outcome.final)
+            scores = {name: learner.score(outcome.final, peer) for peer, name in enumerate(names)}
         except VisitError as error:
-            figures, outcome.troubles["the test"] = {}, str(error)
+            outcome.troubles["the test"] = f"{error}{error.traceback}"
+            central, scores = Score(), {}
+        return evaluation_fields(central) if central.samples else {}, metrics_of(scores)
+
+    def _finish(self, outcome: Outcome) -> dict[str, Any]:
+        path, (journey, weights, _, schema) = self.folder.path, outcome.final
+        state = self.learner.trainer(schema).state
+        seconds, updates = self.journal.seconds, journey.stamp.updates
+        export_model(outcome.final, state.layout, state.frozen(), path / files.MODEL_FILE)
+        figures, metrics = self._test(outcome)
         counts = {"updates": updates, "hops": journey.hops, "bytes_sent": journey.bytes_sent}
         if figures:
             self.journal.write("evaluation", **counts, **figures)
@@ -95,6 +111,9 @@ class Experiment:
             "seconds": seconds,
             "simulated_seconds": outcome.simulated_seconds,
             **{"test_accuracy": None, "test_loss": None} | figures,
+            "metrics": metrics,
+            "schema": json.loads(schema or "null"),
+            "has_objects": any(slot.name == OBJECTS for slot in state.layout.slots),
             "final_bytes_sent": self.tally.final_bytes_sent,
             "relative_communication": journey.hops / updates,
             "visits": visits,
@@ -103,7 +122,7 @@ class Experiment:
             "takeovers": journey.takeovers,
             "lost_updates": max(0, self.tally.updates_computed - updates),
             "troubles": outcome.troubles,
-            "model_sha256": self.learner.layout.sha256(weights),
+            "model_sha256": state.layout.sha256(weights),
             "settings": self.plan.settings.model_dump(mode="json"),
             **self.plan.sources,
             "hardware": {

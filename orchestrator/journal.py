@@ -13,8 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from peer.learning.learner import Learner, Progress, Trained, VisitError
+from peer.learning.learner import Learner, VisitError
+from peer.learning.trainer import Progress, Trained
 from peer.protocol.events import Visit
+from peer.protocol.values import Copy, Score
 
 Record = dict[str, Any]
 
@@ -48,13 +50,8 @@ class Journal:
         return records
 
 
-def finite_or_none(figures: dict[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN."""
-    return {name: value if math.isfinite(value) else None for name, value in figures.items()}
-
-
-def evaluation_fields(figures: dict[str, float]) -> dict[str, float | None]:
-    return {f"test_{name}": value for name, value in finite_or_none(figures).items()}
+def evaluation_fields(score: Score) -> dict[str, float | None]:
+    return {"test_loss": None} | {f"test_{name}": mean for name, mean in score.means}
 
 
 def recorded_visit(
@@ -68,19 +65,24 @@ def recorded_visit(
         journal.write("update")
         progress()
 
-    trained = learner.visit(peer, visit, counted)
+    try:
+        trained = learner.visit(peer, visit, counted)
+    except VisitError as error:
+        if error.traceback:
+            journal.write("traceback", peer=name, text=error.traceback)
+        raise
     where = {"updates": after, "hops": journey.hops, "bytes_sent": journey.bytes_sent}
     marks = [updates * settings.evaluations // settings.updates for updates in (before, after)]
     due = marks[0] < marks[1] and after < settings.updates
-    figures = {}
+    score, copy = Score(), Copy(journey, trained.weights, schema=trained.schema)
     with contextlib.suppress(VisitError):  # the training is sound; the last test will report it
-        figures = learner.evaluate(trained.weights, progress, exact=False) if due else {}
-    loss = finite_or_none({"train_loss": trained.loss})
-    journal.write("visit", peer=name, turn=journey.turn, **where, **loss)
-    if figures:
-        journal.write("evaluation", **where, **evaluation_fields(figures))
-    if learner.path and journey.visits[peer] == 0:
-        journal.write("precision", precision=str(learner.path.precision).removeprefix("torch."))
+        score = learner.score(copy, None, progress, exact=False) if due else score
+    loss = trained.loss if math.isfinite(trained.loss) else None  # JSON has no NaN
+    journal.write("visit", peer=name, turn=journey.turn, **where, train_loss=loss)
+    if score.samples:
+        journal.write("evaluation", **where, **evaluation_fields(score))
+    if journey.visits[peer] == 0 and (path := learner.trainer(trained.schema).path):
+        journal.write("precision", precision=str(path.precision).removeprefix("torch."))
     return trained
 
 
@@ -92,6 +94,7 @@ class Tally:
     updates_computed: int = 0
     final_bytes_sent: int = 0
     precision: str | None = None
+    traceback: Record = field(default_factory=dict)  # the first through the task's code
     visit: Record = field(default_factory=dict)
     evaluation: Record = field(default_factory=dict)
     statuses: dict[str, Record] = field(default_factory=dict)
@@ -105,6 +108,8 @@ class Tally:
                 self.visit = record
             case "evaluation":
                 self.evaluation = record
+            case "traceback":
+                self.traceback = self.traceback or record
             case "precision":
                 self.precision = record["precision"]
             case "final_sent":

@@ -38,6 +38,7 @@ def run_local_peer(
             os.dup2(log.fileno(), descriptor)
     log_as(folder.config.name)
     try:
+        learner.data.start_workers()
         with lock_folder(folder.path):
             asyncio.new_event_loop().run_until_complete(
                 _serve(folder, rules, learner, journal, lifeline)
@@ -65,10 +66,10 @@ async def _serve(
         begun = node.membership.roll_call > 0 or node.membership.lead.stamp.final
         state = state_of(node) if begun else "waiting"
         if told != (told := (state, final, node.membership.own.trouble)):
-            journal.write("status", final=final, **dict(status_of(node), state=state))
+            journal.write("status", final=final, **dict(status_of(node), state=state, schema=None))
 
     asyncio.get_running_loop().add_reader(lifeline.fileno(), os._exit, 0)
     visits = VisitRunner(partial(recorded_visit, learner, journal, folder.me, folder.config.name))
-    daemon = Daemon(folder, learner, visits, rules, observe)
+    daemon = Daemon(folder, learner, visits, rules, observe, tests_final=False)
     await daemon.start()
     await daemon.wait_until_ended()

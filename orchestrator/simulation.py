@@ -10,11 +10,12 @@ from orchestrator.run_folder import CHECKPOINT_FOLDER
 from orchestrator.virtual.disk import VirtualDisk
 from orchestrator.virtual.network import Carrier, VirtualNetwork
 from peer.errors import RunError
-from peer.learning.learner import Trained, VisitError
+from peer.learning.learner import VisitError
+from peer.learning.trainer import Trained
 from peer.protocol import events as ev
 from peer.protocol.node import Node
 from peer.protocol.status import status_of
-from peer.protocol.values import Copy, Journey
+from peer.protocol.values import Copy
 from peer.protocol.walks import next_peer
 from peer.wire.codec import LacksBaseError
 
@@ -22,6 +23,7 @@ _PATIENCE_TIMEOUTS = 100
 
 
 def simulate(experiment: Experiment) -> Outcome:
+    experiment.learner.data.start_workers()
     return _with_outages(experiment) if experiment.plan.outages else _undisturbed(experiment)
 
 
@@ -36,9 +38,10 @@ def _visit(experiment: Experiment, peer: int, visit: ev.Visit) -> Trained:
 
 def _carrier(experiment: Experiment, disks: list[VirtualDisk]) -> Carrier:
     """Codes every hop as the daemons do. Decoding it would only give the same bits again."""
-    codecs = [experiment.learner.codec(disk) for disk in disks]
+    peers = [experiment.learner.codecs(disk) for disk in disks]
 
     def carry(sender: int, receiver: int, copy: Copy) -> tuple[Copy, int]:
+        codecs = {end: peers[end].of(copy.schema) for end in (sender, receiver)}
         for packet in codecs[sender].packets(receiver, copy):
             with contextlib.suppress(LacksBaseError):
                 codecs[receiver].base(sender, packet.label)
@@ -55,7 +58,7 @@ def _undisturbed(experiment: Experiment) -> Outcome:
     """Without faults the protocol comes down to this loop, whatever the number of peers."""
     graph, rules = experiment.plan.graph, experiment.plan.settings.rules
     disks = [VirtualDisk() for _ in graph.names]
-    now = Position(Copy(Journey.start(len(graph)), experiment.learner.initial), disks)
+    now = Position(experiment.learner.first_copy(), disks)
     checkpoint = Checkpoint(experiment.folder.path / CHECKPOINT_FOLDER, experiment.folder.run)
     checkpoint.restore(now)
     carry = _carrier(experiment, disks)
@@ -76,7 +79,7 @@ def _undisturbed(experiment: Experiment) -> Outcome:
 
 def _after_visit(experiment: Experiment, now: Position) -> Copy:
     peer, journey, names = now.peer, now.copy.journey, experiment.plan.graph.names
-    samples = experiment.learner.shard_sizes[peer]
+    samples = experiment.learner.data.shard_sizes[peer]
     steps = experiment.plan.settings.rules.visit_steps(journey, samples)
     try:
         trained = _visit(
@@ -90,7 +93,7 @@ def _after_visit(experiment: Experiment, now: Position) -> Copy:
     now.troubles.pop(names[peer], None)
     now.local_states[peer] = trained.local_state
     journey = journey.after_visit(peer, steps, samples, trained.gradient_norm)
-    return Copy(journey, trained.weights, trained.grain)
+    return Copy(journey, trained.weights, trained.grain, trained.schema)
 
 
 def _with_outages(experiment: Experiment) -> Outcome:
@@ -110,10 +113,15 @@ def _with_outages(experiment: Experiment) -> Outcome:
 
     rules = settings.rules._replace(max_visit_restarts=None)
     network = VirtualNetwork(
-        graph, rules, experiment.learner.initial, train, settings.simulated_update_s, settings.seed
+        graph,
+        rules,
+        experiment.learner.blueprint().initial,
+        train,
+        settings.simulated_update_s,
+        settings.seed,
     )
     network.carry = _carrier(experiment, [VirtualDisk() for _ in graph.names])
-    network.shard_sizes = experiment.learner.shard_sizes
+    network.shard_sizes = experiment.learner.data.shard_sizes
 
     def nodes() -> list[Node]:
         return [host.node for host in network.hosts if host.node]
@@ -129,7 +137,7 @@ def _with_outages(experiment: Experiment) -> Outcome:
     )
 
     began_s = progress_s = network.now_s
-    sizes = experiment.learner.shard_sizes
+    sizes = experiment.learner.data.shard_sizes
     longest_steps = settings.local_steps * max(sizes) * len(sizes) / sum(sizes)
     visit_s = longest_steps * settings.simulated_update_s
     patience_s = outages.longest_wait_s + _PATIENCE_TIMEOUTS * (

@@ -3,30 +3,38 @@
 import asyncio
 import contextlib
 import itertools
+import json
 import logging
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from peer.errors import UserError
+from peer.errors import RunError, UserError
 from peer.folder import STATE_FOLDER, PeerFolder
-from peer.learning.learner import Learner, Trained, VisitError
+from peer.learning.learner import Learner, VisitError
+from peer.learning.trainer import Trained
 from peer.protocol import events as ev
 from peer.protocol.node import Node
 from peer.protocol.status import Status, state_of, status_of
-from peer.protocol.values import Copy, Heartbeat, Journey, Receipt, Rules, Verdict
+from peer.protocol.values import Copy, Heartbeat, Journey, Receipt, Rules, Score, Stamp, Verdict
 from peer.transport.client import Caller, Link
 from peer.transport.messages import Decoder, printable
 from peer.transport.server import Servicer, start_server
+from peer.transport.survey import Surveyor
 from peer.transport.terms import Terms
 from peer.visits import VisitRunner
-from peer.wire.layout import Layout
+from peer.wire.codec import Codec
+from peer.wire.layout import BadPayloadError, Layout
 
 Observer = Callable[[Node, list[ev.Effect]], None]
 _LEAVE_S = 6.0
 _GOODBYE_S = 1.0
 _log = logging.getLogger(__name__)
+
+
+def terms_of(folder: PeerFolder, learner: Learner) -> Terms:
+    return Terms(folder, None if learner.task.surveyed else learner.blueprint().layout)
 
 
 class Daemon:
@@ -37,17 +45,19 @@ class Daemon:
         visits: VisitRunner | None = None,
         rules: Rules | None = None,
         observe: Observer = lambda node, effects: None,
+        tests_final: bool = True,
     ) -> None:
         """`observe` sees each step before its effects are carried out."""
         self._folder, self._learner, self._observe = folder, learner, observe
         self._visits = visits or VisitRunner(partial(learner.visit, folder.me))
         self._rules = rules or folder.config.settings.rules
         self._names, self._store = folder.graph.names, folder.store
-        self._terms = Terms(folder, learner.layout)
+        self._terms = terms_of(folder, learner)
+        self._surveyor = Surveyor(folder, self._terms, learner.task.surveyed)
         decoder = Decoder(len(self._names), self._rules.updates)
-        self._codec = learner.codec(folder.disk)
+        self._codecs = learner.codecs(folder.disk)
         self._caller = Caller(
-            folder.keys(), self._terms, decoder, self._codec, self._rules.failure_timeout_s
+            folder.keys(), self._terms, decoder, self._codecs, self._rules.failure_timeout_s
         )
         self._links: dict[int, Link] = {}
         self._tickets = itertools.count()
@@ -57,18 +67,22 @@ class Daemon:
         self._timer: asyncio.TimerHandle | None = None
         self._final_sha256: tuple[Journey, str] | None = None
         self._logged_state = ""
+        self._tests_final = tests_final
+        self._tested: Stamp | None = None
 
     async def start(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[None] = self._loop.create_future()
         saved, damage = self._restore()
         graph, me = self._folder.graph, self._folder.me
-        samples, entropy = self._learner.shard_sizes[me], secrets.randbits(64)
+        samples, entropy = self._learner.data.shard_sizes[me], secrets.randbits(64)
         self._node = Node(graph, me, self._rules, samples, saved, entropy, self._loop.time())
-        servicer = Servicer(self._folder, self._terms, self._codec, self)
+        servicer = Servicer(self._folder, self._terms, self._codecs, self._surveyor, self)
         self._server = await start_server(self._folder, servicer)
         _log.info("listening on %s at %d updates", self._folder.config.listen, self._node.stamp[0])
         self._dispatch(ev.Noticed("damage", damage))
+        if surveyed := self._learner.task.surveyed:
+            self._dispatch(ev.Noticed("data", surveyed.remark))
 
     def leave(self) -> None:
         """Hands on what this peer holds, if that can be done in time, and ends."""
@@ -89,7 +103,9 @@ class Daemon:
             await self._server.stop(None)
 
     def _restore(self) -> tuple[ev.Store, str]:
-        saved, layout = self._store.load(), self._learner.layout
+        saved = self._store.load()
+        self._codecs.of(b"")
+        layout = self._codecs.of(saved.copy.schema if saved.copy else b"").layout
         if saved.copy is not None and saved.layout != layout.json:
             raise UserError(
                 f"The task's model has {layout}, but the model in "
@@ -102,8 +118,7 @@ class Daemon:
         )
         if damage:
             _log.warning("%s", damage)
-        initial = Copy(Journey.start(len(self._names)), self._learner.initial)
-        return ev.Store(saved.copy or initial, saved.local_state), damage
+        return ev.Store(saved.copy or self._learner.first_copy(), saved.local_state), damage
 
     # What the server reports
 
@@ -119,10 +134,25 @@ class Daemon:
     def status(self) -> Status:
         if state_of(self._node) != "finished":
             return status_of(self._node)
-        journey, weights, _ = self._node.copy
+        journey, weights, _, schema = self._node.copy
         if self._final_sha256 is None or self._final_sha256[0] != journey:
-            self._final_sha256 = (journey, self._learner.layout.sha256(weights))
+            self._final_sha256 = (journey, self._codecs.of(schema).layout.sha256(weights))
         return status_of(self._node, self._final_sha256[1])
+
+    async def adopt(self, schema: bytes, schema_checksum: bytes) -> Codec:
+        try:
+            if not isinstance(json.loads(schema), dict):
+                raise ValueError("it is no object")
+            codec = await self._visits.between_visits(lambda _: self._codecs.of(schema))
+        except Exception as error:
+            trouble = f"it cannot build the model for the agreed schema: {error}"
+        else:
+            differs = codec.schema_checksum != schema_checksum
+            trouble = f"it builds another model than the sender: {codec.layout}" * differs
+        self._dispatch(ev.Noticed("schema", printable(trouble)))
+        if trouble:
+            raise BadPayloadError(printable(trouble))
+        return codec
 
     # Events and effects
 
@@ -134,6 +164,9 @@ class Daemon:
             self._observe(self._node, effects)
             for effect in effects:
                 self._carry_out(effect)
+            if self._tests_final and self._node.stamp.final and self._tested != self._node.stamp:
+                self._tested = self._node.stamp
+                self._spawn(self._test(self._node.copy))
             if (state := state_of(self._node)) != self._logged_state:
                 self._logged_state, status = state, self.status()
                 _log.info("%s at %d updates. %s", state, status["updates"], status["reason"] or "")
@@ -162,7 +195,10 @@ class Daemon:
             case ev.Reply(ticket, receipt):
                 self._offers.pop(ticket).set_result(receipt)
             case ev.Visit():
-                training = self._visits.run(effect)
+                if self._learner.needs_survey and not effect.copy.schema:
+                    training = asyncio.create_task(self._survey_and_visit(effect))
+                else:
+                    training = self._visits.run(effect)
                 self._visit = [training, self._spawn(self._train(effect, training))]
                 self._connect_in_time(effect)
             case ev.CancelVisit():
@@ -201,8 +237,16 @@ class Daemon:
 
     async def _commit(self, store: ev.Store) -> None:
         """What follows is begun meanwhile, but nothing of it leaves this process."""
-        layout = self._learner.layout.json
-        committing = self._loop.run_in_executor(None, self._store.commit, store, layout)
+        schema = store.copy.schema
+        layout = self._codecs.of(schema).layout
+
+        def commit() -> None:
+            self._store.keep_frozen(
+                layout.frozen, lambda: self._learner.trainer(schema).state.frozen()
+            )
+            self._store.commit(store, layout.json)
+
+        committing = self._loop.run_in_executor(None, commit)
         match ahead := self._node.foresee(store):
             case ev.Visit():
                 self._visits.run_ahead(ahead)
@@ -226,6 +270,25 @@ class Daemon:
             lead_s = self._rules.failure_timeout_s / 2
             wait_s = self._visits.expected_s(visit) - lead_s
             self._loop.call_later(wait_s, self._link(receiver).connect)
+
+    async def _survey_and_visit(self, visit: ev.Visit) -> Trained:
+        try:
+            schema = await self._surveyor.schema(self._node.membership.view.parents)
+        except (RunError, UserError) as error:
+            raise VisitError(str(error)) from None
+        _log.info("the hosts' data gives the schema %s", printable(schema.decode()))
+        return await self._visits.run(visit._replace(copy=visit.copy._replace(schema=schema)))
+
+    async def _test(self, final: Copy) -> None:
+        try:
+            score = await self._visits.between_visits(
+                partial(self._learner.score, final, self._folder.me)
+            )
+        except VisitError as error:
+            _log.warning("%s", error, exc_info=error.__cause__)
+            self._dispatch(ev.Noticed("test", printable(str(error))))
+            score = Score()
+        self._dispatch(ev.Scored(final.journey.stamp, score))
 
     async def _train(self, visit: ev.Visit, training: Awaitable[Trained]) -> None:
         try:

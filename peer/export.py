@@ -2,23 +2,56 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 
 from peer.disk import write_durably
+from peer.errors import UserError
 from peer.protocol.values import Copy
+from peer.store import Frozen
 from peer.wire.layout import Layout
+from peer.wire.objects import as_state
 from peer.wire.tensors import unpack
 
 MODEL_FORMAT = 1
 
 
-def export_model(copy: Copy, layout: Layout, path: Path) -> None:
-    tensors = {name: view.clone() for name, view in unpack(copy.weights, layout).items()}
+def export_model(copy: Copy, layout: Layout, frozen: Frozen | None, path: Path) -> None:
+    views = unpack(frozen.weights, Layout.from_json(frozen.layout)) if frozen else {}
+    tensors = {name: view.clone() for name, view in (views | unpack(copy.weights, layout)).items()}
     about = {
         "format": MODEL_FORMAT,
         "updates": copy.journey.stamp.updates,
         "model_sha256": layout.sha256(copy.weights),
+        "schema": json.loads(copy.schema or "null"),
     }
     # One key only: safetensors orders several arbitrarily, and equal models should be equal files.
     write_durably(path, safetensors.torch.save(tensors, metadata={"rwpeer": json.dumps(about)}))
+
+
+def load_state(path: Path | str) -> dict[str, Any]:
+    """For `load_state_dict`, with the entries that are not dense tensors as they were."""
+    return as_state(safetensors.torch.load_file(path))
+
+
+def read_about(path: Path) -> dict[str, Any]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            about: dict[str, Any] = json.loads((file.metadata() or {})["rwpeer"])
+        found = about["format"]
+    except (
+        safetensors.SafetensorError,
+        OSError,
+        LookupError,
+        TypeError,
+        ValueError,
+        RecursionError,
+    ):
+        cause = "is not a model that rwpeer wrote" if path.exists() else "does not exist"
+        raise UserError(f"{path} {cause}.") from None
+    if found != MODEL_FORMAT:
+        raise UserError(
+            f"{path} is in format {found}, and this rwpeer reads {MODEL_FORMAT}. Upgrade it."
+        )
+    return about

@@ -41,19 +41,21 @@ def serve(path: Path) -> NoReturn:
     folder = PeerFolder.open(path)
     with lock_folder(path):
         folder.keys()
-        _check_port(folder.config.listen)
+        check_port(folder.config.listen)
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # nothing is held yet
         # Imported this late so that the mistakes above are reported at once.
         from peer.daemon import Daemon
         from peer.learning.learner import Learner
-        from peer.learning.memory import tune_allocator
+        from peer.learning.memory import release_working_memory, tune_allocator
         from peer.tasks.task import Task
 
         tune_allocator()
-        settings = folder.config.settings
-        learner = Learner(Task(settings.task, settings.data, path), settings, len(folder.graph))
-        learner.keep_only(folder.me)
         log_as(folder.config.name)
+        settings = folder.config.settings
+        learner = Learner(Task(settings, path), settings, len(folder.graph))
+        learner.data.keep_only(folder.me)
+        release_working_memory()
+        learner.data.start_workers()
         status = asyncio.new_event_loop().run_until_complete(_run(Daemon(folder, learner)))
     sys.stdout.flush()
     os._exit(status)  # a normal exit would wait for a training thread that may hang
@@ -71,7 +73,7 @@ async def _run(daemon: "Daemon") -> int:
     return 0
 
 
-def _check_port(listen: str) -> None:
+def check_port(listen: str) -> None:
     """gRPC would not say why it cannot listen, and only after the data has loaded."""
     host, _, port = listen.rpartition(":")
     host = "" if host == "[::]" else host.strip("[]")

@@ -11,11 +11,30 @@ from peer.errors import UserError, suggest
 from peer.protocol.values import Rules
 
 MAX_PEERS = 4096
-BUILT_IN_TASKS = ("digits", "fashion-mnist", "cifar10", "cifar100")
+MAX_IMAGE_SIZE = 4096
+SURVEYED_TASKS = ("images", "table")  # their model depends on what the hosts hold
+BUILT_IN_TASKS = ("digits", "fashion-mnist", "cifar10", "cifar100", *SURVEYED_TASKS)
+DECIMAL_MARKS = {"auto": None, "point": ".", "comma": ","}
+NAMED_WEIGHTS = ("imagenet", "none")
 BUILT_IN_TOPOLOGIES = ("ring", "expander", "exponential", "chord", "complete")
+NAMES_OR_PATHS = {
+    "task": BUILT_IN_TASKS,
+    "topology": BUILT_IN_TOPOLOGIES,
+    "weights": NAMED_WEIGHTS,
+    "data": (),
+}
 PAPERS, TUNED = "localized-sam", "localized-sam-tuned"
 _PAPERS_DEFAULTS = {"local_steps": 5, "learning_rate": 0.001, "codec": "none", "walk": "markov"}
-_DIGITS_DEFAULTS = {"updates": 600, "batch_size": 32}
+_TASKS_DEFAULTS = {
+    "digits": {"updates": 600, "batch_size": 32},
+    "images": {"updates": 1000, "batch_size": 32},
+    "table": {"updates": 1000},
+}
+_ONLY_FOR = {
+    PAPERS: ("damping", "second_moment"),
+    "table": ("label", "objective", "categorical", "ignore", "decimal_mark"),
+    "images": ("model", "weights", "freeze", "image_size"),
+}
 _LEAST_VISITS = 1.5  # per peer
 OUTAGE_SETTINGS = ("offline_share", "mean_down_s", "mean_up_s", "outages")
 _PARTITION_RANGES = {"dirichlet": (1e-3, 1e6), "similarity": (0.0, 100.0)}
@@ -33,6 +52,27 @@ class Settings(BaseModel):
     data: str | None = Field(None, description="Where the data is. Built-in tasks download it.")
     partition: str = Field(
         "uniform", description="uniform, dirichlet:ALPHA, similarity:PERCENT, or none."
+    )
+    holdout: float | None = Field(
+        None,
+        ge=0,
+        le=0.5,
+        description="The share kept for testing: 0.1, or 0 if there is test data.",
+    )
+
+    label: str | None = Field(None, description="The column to predict.")
+    objective: Literal["auto", "classification", "regression"] = Field(
+        "auto", description="classification, regression, or auto: by the label's values."
+    )
+    categorical: tuple[str, ...] = Field((), description="Columns whose numbers are only names.")
+    ignore: tuple[str, ...] = Field((), description="Columns to leave out.")
+    decimal_mark: Literal["auto", "point", "comma"] = Field("auto", description="As in 1.5 or 1,5.")
+
+    model: str = Field("resnet18", description="One of torchvision's classifiers.")
+    weights: str = Field("imagenet", description="To start from: imagenet, none, or a file.")
+    freeze: bool = Field(False, description="Train the last layer alone.")
+    image_size: int = Field(
+        224, ge=8, le=MAX_IMAGE_SIZE, description="The input's side, in pixels."
     )
 
     topology: str = Field(
@@ -55,7 +95,9 @@ class Settings(BaseModel):
         "localized-sam-tuned",
         description=f"{TUNED}, or the paper's {PAPERS} with the paper's K, step, walk and codec.",
     )
-    updates: Count = Field(4000, description="The run's length (600 for digits).")
+    updates: Count = Field(
+        4000, description="The run's length (600 for digits, 1,000 for images and table)."
+    )
     local_steps: Count = Field(
         16, description="K: updates per visit, on average. Fewer in a short run."
     )
@@ -65,7 +107,7 @@ class Settings(BaseModel):
     second_moment: Literal["sum", "average"] = Field(
         "sum", description=f"For {PAPERS}: v as a sum of squared gradients, or Adam's average."
     )
-    batch_size: Count = Field(128, description="Samples per update (32 for digits).")
+    batch_size: Count = Field(128, description="Samples per update (32 for digits and images).")
     seed: int = Field(0, ge=0, lt=2**32, description="Fixes the model, data, graph and walk.")
     evaluations: int = Field(10, ge=1, description="How often `run` and `simulate` test the model.")
     codec: Literal["none", "delta"] = Field(
@@ -80,6 +122,7 @@ class Settings(BaseModel):
     )
     device: str = Field("auto", description="auto, cpu, cuda, cuda:1, ...")
     threads: int | None = Field(None, ge=1, le=1024, description="For training: one per core.")
+    workers: int | None = Field(None, ge=0, le=256, description="For loading data: up to four.")
     cuda_graphs: bool = Field(True, description="Let a GPU replay a small model's update.")
 
     failure_timeout_s: float = Field(
@@ -112,23 +155,33 @@ class Settings(BaseModel):
         for key, value in given.items():
             field = cls.model_fields.get(key)
             if isinstance(value, str) and field:
-                if not value.strip() and key != "outages":
+                if not value.strip() and key not in ("outages", "categorical", "ignore"):
                     raise ValueError(f"'{key}' is empty")
                 if get_origin(field.annotation) is Literal or _is_built_in(key, value):
                     value = value.strip().lower()
                 elif key in ("shares", "outages"):
                     value = value.replace(",", " ").split()
+                elif key in ("categorical", "ignore"):
+                    value = [name.strip() for name in value.split(",") if name.strip()]
             elif isinstance(value, bool) and field and field.annotation is not bool:
                 raise ValueError(f"'{key}' cannot be true or false")
             values[key] = value
-        of_task = _DIGITS_DEFAULTS if values.get("task", "digits") == "digits" else {}
+        of_task = _TASKS_DEFAULTS.get(str(values.get("task", "digits")), {})
         return of_task | (_PAPERS_DEFAULTS if values.get("algorithm") == PAPERS else {}) | values
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
-        for key in ("damping", "second_moment") if self.algorithm == TUNED else ():
-            if getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"'{key}' is a setting of {PAPERS}, not of {TUNED}.")
+        for owner, keys in _ONLY_FOR.items():
+            chosen = self.algorithm if owner == PAPERS else self.task
+            for key in keys if chosen != owner else ():
+                if getattr(self, key) != type(self).model_fields[key].default:
+                    raise ValueError(f"'{key}' is a setting of {owner}, not of {chosen}.")
+        if self.task in SURVEYED_TASKS and self.data is None:
+            raise ValueError(
+                f"The task {self.task} needs `data`: a CSV file, or a folder of images."
+            )
+        if self.task == "table" and self.label is None:
+            raise ValueError("The task table needs `label`: the column to predict.")
         return self
 
     @field_validator("task")
@@ -171,13 +224,13 @@ class Settings(BaseModel):
 
     def shared(self) -> dict[str, Any]:
         """What all peers have to agree on. The rest may differ from host to host."""
-        own = {"data", "precision", "device", "threads", "cuda_graphs", "start_timeout_s"}
+        own = {"data", "precision", "device", "threads", "workers", "cuda_graphs"}
+        own |= {"weights", "decimal_mark", "start_timeout_s"}
         return self.model_dump(mode="json", exclude=own)
 
 
 def _is_built_in(key: str, value: str) -> bool:
-    names = {"task": BUILT_IN_TASKS, "topology": BUILT_IN_TOPOLOGIES}.get(key, ())
-    return key == "device" or value.strip().lower() in names
+    return key in ("device", "model") or value.strip().lower() in NAMES_OR_PATHS.get(key, ())
 
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:

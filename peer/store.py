@@ -5,16 +5,17 @@ with the optimizer state, so that the two cannot part. docs/files.md gives the f
 """
 
 import json
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from peer.checksum import CHECKSUM_BYTES, checksum
 from peer.disk import Disk, replace_durably
 from peer.errors import UserError
 from peer.protocol.events import Store
-from peer.protocol.values import Copy, Journey, Stamp
+from peer.protocol.values import Buffer, Copy, Journey, Stamp
 
 STATE_FORMAT = 1
-_ARRIVAL, _VISIT = "arrival", "visit"
+_ARRIVAL, _VISIT, _FROZEN = "arrival", "visit", "frozen"
 
 
 class Saved(NamedTuple):
@@ -24,45 +25,78 @@ class Saved(NamedTuple):
     damaged: list[str]
 
 
+class Frozen(NamedTuple):
+    """The parameters that are not trained, and so never travel."""
+
+    layout: bytes
+    weights: Buffer
+
+
+class _DamagedError(Exception):
+    pass
+
+
 class StateStore:
     def __init__(self, disk: Disk, run: str) -> None:
         self._disk = disk
         self._run = run
+        self._frozen_kept: set[str] = set()
 
     def commit(self, store: Store, layout: bytes) -> None:
-        sections = [layout, store.copy.weights, store.local_state or b"", store.copy.grain]
-        journey = store.copy.journey
-        header = {
-            "format": STATE_FORMAT,
-            "run": self._run,
-            "journey": journey._asdict() | {"stamp": journey.stamp._asdict()},
-            "section_bytes": [len(section) for section in sections],
-        }
-        parts = [json.dumps(header).encode() + b"\n", *sections]
-        name = _ARRIVAL if store.local_state is None else _VISIT
-        replace_durably(self._disk, name, [*parts, checksum(*parts)])
+        copy, journey = store.copy, store.copy.journey
+        self._write(
+            _ARRIVAL if store.local_state is None else _VISIT,
+            [layout, copy.weights, store.local_state or b"", copy.grain, copy.schema],
+            journey=journey._asdict() | {"stamp": journey.stamp._asdict()},
+        )
 
     def load(self) -> Saved:
         """Reads only, so it is safe beside a running daemon."""
-        copies, layout, local_state, damaged = [], b"", b"", []
+        found, damaged = [], []
         for name in (_ARRIVAL, _VISIT):
-            content = self._disk.read(name)
-            if content is None:
+            try:
+                header, (layout, weights, local_state, grain, schema) = self._read(name)
+            except FileNotFoundError:
                 continue
-            body = memoryview(content)[:-CHECKSUM_BYTES]
-            if checksum(body) != content[-CHECKSUM_BYTES:]:
+            except _DamagedError:
                 damaged.append(name)
                 continue
-            journey, (layout, weights, local_state, grain) = self._parse(content)
-            copies.append(Copy(journey, weights, grain))
-        newest = max(copies, key=lambda copy: copy.journey.stamp, default=None)
-        return Saved(newest, local_state, layout, damaged)
+            copy = Copy(_journey(header["journey"]), weights, grain, schema)
+            found.append((copy, local_state, layout))
+        if not found:
+            return Saved(None, b"", b"", damaged)
+        newest, _, layout = max(found, key=lambda each: each[0].journey.stamp)
+        last, local_state, _ = found[-1]
+        return Saved(newest, local_state if last.schema == newest.schema else b"", layout, damaged)
+
+    def keep_frozen(self, frozen_checksum: str, frozen: Callable[[], Frozen]) -> None:
+        """So that an export needs no task."""
+        if frozen_checksum and frozen_checksum not in self._frozen_kept:
+            if self.load_frozen(frozen_checksum) is None:
+                self._write(f"{_FROZEN}-{frozen_checksum}", frozen())
+            self._frozen_kept.add(frozen_checksum)
+
+    def load_frozen(self, frozen_checksum: str) -> Frozen | None:
+        try:
+            return Frozen(*self._read(f"{_FROZEN}-{frozen_checksum}")[1])
+        except (FileNotFoundError, _DamagedError):
+            return None
 
     def set_aside(self, name: str) -> None:
         """Keeps a damaged file from being overwritten."""
         self._disk.rename(name, f"{name}.damaged")
 
-    def _parse(self, content: bytes) -> tuple[Journey, list[bytes]]:
+    def _write(self, name: str, sections: Sequence[Buffer], **about: object) -> None:
+        sizes = [len(section) for section in sections]
+        header = {"format": STATE_FORMAT, "run": self._run, **about, "section_bytes": sizes}
+        parts = [json.dumps(header).encode() + b"\n", *sections]
+        replace_durably(self._disk, name, [*parts, checksum(*parts)])
+
+    def _read(self, name: str) -> tuple[dict[str, Any], list[bytes]]:
+        if (content := self._disk.read(name)) is None:
+            raise FileNotFoundError
+        if checksum(memoryview(content)[:-CHECKSUM_BYTES]) != content[-CHECKSUM_BYTES:]:
+            raise _DamagedError
         offset = content.index(b"\n") + 1
         header = json.loads(content[:offset])
         if header["format"] != STATE_FORMAT:
@@ -76,7 +110,10 @@ class StateStore:
         for size_bytes in header["section_bytes"]:
             sections.append(content[offset : offset + size_bytes])
             offset += size_bytes
-        fields = header["journey"]
-        fields.update({key: tuple(fields[key]) for key in ("visits", "skips")})
-        fields.update(stamp=Stamp(**fields["stamp"]))
-        return Journey(**fields), sections
+        return header, sections
+
+
+def _journey(fields: dict[str, Any]) -> Journey:
+    fields.update({key: tuple(fields[key]) for key in ("visits", "skips")})
+    fields.update(stamp=Stamp(**fields["stamp"]))
+    return Journey(**fields)

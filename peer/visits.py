@@ -5,11 +5,14 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
-from peer.learning.learner import Progress, Trained, VisitError
+from peer.learning.learner import VisitError
 from peer.learning.memory import release_working_memory
+from peer.learning.trainer import Progress, Trained
 from peer.protocol.events import Visit
 
+Result = TypeVar("Result")
 Trainer = Callable[[Visit, Progress], Trained]
 HANG_S = 600.0
 _HANG_IN_SLOWEST_UPDATES = 20
@@ -25,7 +28,7 @@ class VisitRunner:
         self._train, self._hang_s = train, hang_s
         self._thread = ThreadPoolExecutor(1, "training")
         self._slowest_update_s = 0.0
-        self._hung: Future[Trained | None] | None = None
+        self._hung: Future[Any] | None = None
         self._update_s: float | None = None  # in the last visit
         self._ahead: tuple[Visit, asyncio.Task[Trained]] | None = None
         self._release: asyncio.TimerHandle | None = None
@@ -56,12 +59,18 @@ class VisitRunner:
         return asyncio.create_task(self._run(visit))
 
     async def _run(self, visit: Visit) -> Trained:
+        began_s = time.monotonic()
+        trained = await self.between_visits(lambda progress: self._train(visit, progress))
+        self._update_s = (time.monotonic() - began_s) / visit.steps
+        return trained
+
+    async def between_visits(self, job: Callable[[Progress], Result]) -> Result:
+        """Whatever else touches the model. It is watched and cancelled as a visit is."""
         if self._hung is not None and not self._hung.done():
             raise VisitError("an earlier visit still hangs; restart this peer")
         if self._release is not None:
             self._release.cancel()
-        abandoned, began_s = threading.Event(), time.monotonic()
-        progress_s = began_s
+        abandoned, progress_s = threading.Event(), time.monotonic()
 
         def progress() -> None:
             nonlocal progress_s
@@ -70,9 +79,9 @@ class VisitRunner:
             self._slowest_update_s = max(self._slowest_update_s, time.monotonic() - progress_s)
             progress_s = time.monotonic()
 
-        def train() -> Trained | None:
+        def train() -> Result | None:
             try:
-                return None if abandoned.is_set() else self._train(visit, progress)
+                return None if abandoned.is_set() else job(progress)
             except _Abandoned:
                 return None
 
@@ -92,10 +101,9 @@ class VisitRunner:
             )
             if not waiting.done():
                 waiting.add_done_callback(lambda unwanted: unwanted.exception())
-        trained = waiting.result()
-        assert trained is not None
-        self._update_s = (time.monotonic() - began_s) / visit.steps
-        return trained
+        result = waiting.result()
+        assert result is not None
+        return result
 
 
 def _are_same(one: Visit, other: Visit) -> bool:

@@ -24,7 +24,7 @@ def rwpeer(*arguments, status=0, **options):
         [RWPEER, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options
     )
     assert done.returncode == status, done.stderr
-    assert "Traceback" not in done.stderr
+    assert "orchestrator/cli" not in done.stderr  # only the user's code is traced back
     return done
 
 

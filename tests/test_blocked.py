@@ -86,8 +86,8 @@ def model():
 def train_data(data): return TensorDataset(torch.randn(64, 1, 64, 64), torch.randint(3, (64,)))
 """
     learner, task = make_learner(tmp_path, source, precision="auto")
-    started_over = visit(learner)
-    assert learner.path.layout == "blocked"
+    started_over, trainer = visit(learner), learner.trainer(b"")
+    assert trainer.path.layout == "blocked"
     assert len(task.seen) == 1 + 2 + 5
-    learner.path = learner.path._replace(layout="plain")
+    trainer.path = trainer.path._replace(layout="plain")
     assert visit(learner) == started_over

@@ -34,7 +34,7 @@ class Network:
         return Codec(settings, Blueprint(LAYOUT, initial), disk)
 
     def visit(self):
-        journey, before, grain = self.copy
+        journey, before, grain, _ = self.copy
         change = self.chance.normal(0, 0.01, VALUES).astype(np.float32)
         after = (np.frombuffer(before, np.float32) + change).tobytes()
         grain = Delta(LAYOUT).grain_after_visit(before, after, grain, ["w"], 1)

@@ -164,7 +164,7 @@ async def test_a_bad_transfer_is_refused_with_its_cause(fleet, changes, chunks, 
 
 async def test_a_difference_needs_its_base_and_has_to_be_sound(fleet):
     settings = fleet.folders[0].config.settings
-    initial = Learner(Task(settings.task, None, fleet.folders[0].path), settings, PEERS).initial
+    initial = Learner(Task(settings, fleet.folders[0].path), settings, PEERS).blueprint().initial
     async with channel_as(fleet) as channel:
         answer = await verdict(channel, header(fleet, b"rubbish", base_checksum=bytes(32)))
         assert answer.verdict == pb.Receipt.LACKS_BASE

@@ -47,14 +47,14 @@ def walk(tmp_path, source, device, captured, **settings):
     """The weights and losses after visits to four peers and back, and the graphs that were kept."""
     learner, _ = make_learner(tmp_path, source, 4, device=device, cuda_graphs=captured, **settings)
     if captured and device == "cpu":
-        learner._replayer = Replayer(learner._model, Recording)
-    copy, states, losses = Copy(Journey.start(4), learner.initial), {}, []
+        learner.trainer(b"")._replayer = Replayer(learner.trainer(b"")._model, Recording)
+    copy, states, losses = Copy(Journey.start(4), learner.blueprint().initial), {}, []
     for peer in (0, 1, 2, 3, 0, 1):
         trained = learner.visit(peer, Visit(0, copy, states.get(peer, b""), 3))
         copy = Copy(copy.journey.after_visit(peer, 3, 24, trained.gradient_norm), trained.weights)
         states[peer] = trained.local_state
         losses.append(trained.loss)
-    graphs = [graph for graph in learner._replayer._graphs.values() if graph]
+    graphs = [graph for graph in learner.trainer(b"")._replayer._graphs.values() if graph]
     return [*as_vector(learner, copy.weights), *losses], len(graphs)
 
 

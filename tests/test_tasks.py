@@ -14,6 +14,8 @@ from PIL import Image
 from torchvision.datasets import CIFAR10
 
 from peer.errors import UserError
+from peer.learning.learner import Learner
+from peer.settings import Settings
 from peer.tasks import cifar, cifar10, cifar100, fashion_mnist
 from peer.tasks.task import Task
 
@@ -109,7 +111,7 @@ def test_fashion_mnist_from_idx_files(tmp_path):
 
 
 def test_no_digit_is_in_both_the_training_and_the_test_data():
-    task = Task("digits", None)
+    task = Task(Settings())
     train, test = (
         {x.numpy().tobytes() for x, _ in task.dataset(f)} for f in ("train_data", "test_data")
     )
@@ -125,7 +127,7 @@ def test_no_digit_is_in_both_the_training_and_the_test_data():
         ("import torch\nmodel = torch.nn.ReLU\ntrain_data = list", "no parameter to train"),
         (
             "import torch\nmodel = lambda: torch.nn.LazyLinear(1)\ntrain_data = list",
-            "'weight' is not",
+            "'weight' has no shape yet",
         ),
         (
             "import torch\nmodel = torch.nn.PReLU\ntrain_data = lambda d: 3",
@@ -140,6 +142,4 @@ def test_no_digit_is_in_both_the_training_and_the_test_data():
 def test_a_bad_task_file_is_named(tmp_path, source, cause):
     (tmp_path / "bad.py").write_text(source)
     with pytest.raises(UserError, match=cause):
-        task = Task("bad.py", None, tmp_path)
-        task.model()
-        task.dataset("train_data")
+        Learner(Task(settings := Settings(task="bad.py"), tmp_path), settings, peers=1)

@@ -52,8 +52,8 @@ def make_learner(tmp_path, source, peers=2, **settings):
 
 def go_round(learner):
     """Yields each visit's peer and result."""
-    sizes, rules, states = learner.shard_sizes, learner.settings.rules, {}
-    copy = Copy(Journey.start(len(sizes)), learner.initial)
+    sizes, rules, states = learner.data.shard_sizes, learner.settings.rules, {}
+    copy = Copy(Journey.start(len(sizes)), learner.blueprint().initial)
     while (journey := copy.journey).stamp.updates < rules.updates:
         peer = journey.turn % len(sizes)
         steps = rules.visit_steps(journey, sizes[peer])
@@ -64,8 +64,8 @@ def go_round(learner):
 
 
 def figures_after_run(learner):
-    learner.load_test_data()
-    return learner.evaluate(list(go_round(learner))[-1][1].weights)
+    final = learner.first_copy()._replace(weights=list(go_round(learner))[-1][1].weights)
+    return dict(learner.score(final).means)
 
 
 def orthogonalized(matrix):
@@ -82,7 +82,7 @@ def test_a_walk_follows_the_formulas_of_the_docs(tmp_path, device):
     learner, task = make_learner(
         tmp_path, source, batch_size=60, updates=1000, local_steps=6, device=device
     )
-    eta, w = 0.038 * 4**0.4, as_vector(learner, learner.initial)
+    eta, w = 0.038 * 4**0.4, as_vector(learner, learner.blueprint().initial)
     size, rates = np.sqrt(np.mean(w[:35] ** 2)), np.repeat([0.12, 1.5 / 21**0.5, 0.12], [7, 21, 3])
     v, counts, done, usual = np.zeros((2, 31)), [0, 0], 0, 0
     for (peer, trained), _ in zip(go_round(learner), range(5), strict=False):
@@ -261,7 +261,10 @@ def loss(model, batch):
     results = []
     for call in (failing_call, 0):
         learner, task = make_learner(tmp_path, source, partition="similarity:0", batch_size=32)
-        task.failing_call, visit = call, Visit(0, Copy(Journey.start(2), learner.initial), b"", 4)
+        task.failing_call, visit = (
+            call,
+            Visit(0, Copy(Journey.start(2), learner.blueprint().initial), b"", 4),
+        )
         with contextlib.suppress(VisitError):
             learner.visit(0, visit)
         results.append(learner.visit(0, visit))
@@ -288,7 +291,7 @@ def test_batchnorms_scales_do_not_shrink_from_hop_to_hop(tmp_path):
     settings = {"partition": "similarity:0", "updates": 600, "batch_size": 32, "local_steps": 6}
     learner, _ = make_learner(tmp_path, CLOUDS, 3, **settings)
     *_, (_, last) = go_round(learner)
-    assert unpack(last.weights, learner.layout)["1.weight"].median() > 0.7
+    assert unpack(last.weights, learner.blueprint().layout)["1.weight"].median() > 0.7
 
 
 @pytest.mark.parametrize(
@@ -312,7 +315,7 @@ def test_pretrained_weights_move_gently_and_a_new_head_does_not(tmp_path):
     learner, task = make_learner(tmp_path, source, updates=300, batch_size=32)
     net = task.model()
     fresh = roles_of(net)
-    net.load_state_dict(unpack(list(go_round(learner))[-1][1].weights, learner.layout))
+    net.load_state_dict(unpack(list(go_round(learner))[-1][1].weights, learner.blueprint().layout))
     net[-1].reset_parameters()
     tuned = roles_of(net)
     assert tuned[2].rate < fresh[2].rate / 15 and not tuned[2].decays

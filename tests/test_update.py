@@ -37,21 +37,24 @@ def make_learner(tmp_path, source, peers=2, **settings):
         "task": str(tmp_path / "task.py"),
         "batch_size": 8,
         "device": "cpu",
+        "holdout": 0,
         "algorithm": "localized-sam",
     }
     settings = Settings(**defaults | {"precision": "float32"} | settings)
-    learner = Learner(Task(settings.task, None), settings, peers)
+    learner = Learner(Task(settings), settings, peers)
     return learner, learner.task._module
 
 
 def visit(learner, peer=0, weights=None, state=b"", turn=0, steps=5):
     journey = Journey.start(2)._replace(visits=(turn, 0))
-    return learner.visit(peer, Visit(0, Copy(journey, weights or learner.initial), state, steps))
+    return learner.visit(
+        peer, Visit(0, Copy(journey, weights or learner.blueprint().initial), state, steps)
+    )
 
 
 def as_vector(learner, weights):
     return np.concatenate(
-        [t.double().numpy().ravel() for t in unpack(weights, learner.layout).values()]
+        [t.double().numpy().ravel() for t in unpack(weights, learner.blueprint().layout).values()]
     )
 
 
@@ -72,7 +75,7 @@ def test_a_walk_is_algorithm_3_with_v_kept_by_each_peer(tmp_path, device, rho, s
     learner, task = make_learner(
         tmp_path, MLP, rho=rho, learning_rate=eta, second_moment=second_moment, device=device
     )
-    weights, states = learner.initial, {0: b"", 1: b""}
+    weights, states = learner.blueprint().initial, {0: b"", 1: b""}
     w = as_vector(learner, weights)
     v, counts = {0: np.zeros_like(w), 1: np.zeros_like(w)}, {0: 0, 1: 0}
     for turn, peer in enumerate([0, 1, 0, 0, 1]):
@@ -101,8 +104,8 @@ def test_the_defaults_are_the_papers():
 def test_batchnorm_takes_its_statistics_from_the_first_pass_alone(tmp_path):
     source = MLP + "def model(): return nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3))"
     learner, task = make_learner(tmp_path, source, rho=1.0)
-    before = unpack(learner.initial, learner.layout)
-    after = unpack(visit(learner, steps=1).weights, learner.layout)
+    before = unpack(learner.blueprint().initial, learner.blueprint().layout)
+    after = unpack(visit(learner, steps=1).weights, learner.blueprint().layout)
     mean_at_w = (task.seen[-1][0] @ before["0.weight"].T + before["0.bias"]).mean(0)
     assert after["1.num_batches_tracked"] == 1
     torch.testing.assert_close(after["1.running_mean"], 0.1 * mean_at_w)
@@ -158,7 +161,10 @@ def train_data(data): return [{"image": torch.randn(2, 4, 4), "word": i % 3} for
 def loss(model, batch): return model(batch).square().mean()
 """
     learner, _ = make_learner(tmp_path, source, precision="auto", algorithm=algorithm)
-    before, after = (unpack(w, learner.layout) for w in (learner.initial, visit(learner).weights))
+    before, after = (
+        unpack(w, learner.blueprint().layout)
+        for w in (learner.blueprint().initial, visit(learner).weights)
+    )
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {"conv.weight", "conv.bias", "words.weight"}
 
@@ -170,7 +176,7 @@ def test_a_zero_gradient_moves_nothing(tmp_path, algorithm):
         MLP + "def loss(model, batch): return 0 * model(batch[0]).sum()",
         algorithm=algorithm,
     )
-    assert visit(learner).weights == learner.initial
+    assert visit(learner).weights == learner.blueprint().initial
 
 
 @pytest.mark.parametrize(
@@ -193,18 +199,16 @@ def test_a_loss_that_feeds_the_model_its_own_way_is_tested_without_accuracy(tmp_
         "def loss(model, batch): return model(batch[0].float()).sum()"
     )
     learner, _ = make_learner(tmp_path, source)
-    learner.load_test_data()
-    assert list(learner.evaluate(learner.initial)) == ["loss"]
+    assert list(dict(learner.score(learner.first_copy()).means)) == ["loss"]
 
 
 def test_evaluation_weighs_an_odd_last_batch_by_its_size(tmp_path):
     source = MLP + "held = TensorDataset(torch.randn(21, 5), torch.randint(3, (21,)))\n"
     learner, task = make_learner(tmp_path, source + "def test_data(data): return held")
-    learner.load_test_data()
     net = task.model()
-    net.load_state_dict(unpack(learner.initial, learner.layout))
+    net.load_state_dict(unpack(learner.blueprint().initial, learner.blueprint().layout))
     logits, labels = net(task.held.tensors[0]), task.held.tensors[1]
-    assert learner.evaluate(learner.initial) == pytest.approx(
+    assert dict(learner.score(learner.first_copy()).means) == pytest.approx(
         {
             "loss": torch.nn.functional.cross_entropy(logits, labels).item(),
             "accuracy": (logits.argmax(1) == labels).sum().item() / 21,

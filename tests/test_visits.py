@@ -3,7 +3,8 @@ import threading
 
 import pytest
 
-from peer.learning.learner import Trained, VisitError
+from peer.learning.learner import VisitError
+from peer.learning.trainer import Trained
 from peer.protocol.events import Visit
 from peer.protocol.values import Copy, Journey
 from peer.visits import VisitRunner

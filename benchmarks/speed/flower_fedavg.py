@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import grpc
 import torch
 import torch.nn.functional as F
 import typer
@@ -59,9 +60,9 @@ def _client(address: str, model: nn.Module, shard: list[Tensor], threads: int) -
             return _arrays(model), samples, {}
 
     torch.manual_seed(int(shard[0][0].sum()))
-    start_client(
-        server_address=address, client=Client().to_client(), insecure=True, max_retries=None
-    )
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        grpc.channel_ready_future(channel).result()
+    start_client(server_address=address, client=Client().to_client(), insecure=True)
 
 
 def _serve(address: str, model: nn.Module, rounds: int, per_round: int, **fit: Any) -> Any:

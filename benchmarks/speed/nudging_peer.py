@@ -42,5 +42,5 @@ class Nudge:
 
 
 if __name__ == "__main__":
-    with patch.dict("peer.learning.learner._ALGORITHMS", {TUNED: Nudge}):
+    with patch.dict("peer.learning.trainer._ALGORITHMS", {TUNED: Nudge}):
         serve(Path(sys.argv[1]))

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
+from peer.settings import Settings
 from peer.tasks.task import Task
 
 WARM_UP_UPDATES, TIMED_S = 5, 12
@@ -66,10 +67,9 @@ def resnet20() -> nn.Module:
 
 
 def update_s(name: str, batch_size: int, device: torch.device) -> float:
-    task = Task(name, None)
+    task = Task(Settings(task=name))
     model = (resnet20() if name == "cifar10" else task.model()).to(device)
     data = Images() if name == "cifar10" else task.dataset("train_data")
-    assert data is not None
     loader = DataLoader(data, batch_size, shuffle=True, drop_last=True)
     weights = list(model.parameters())
     v = [torch.zeros_like(w) for w in weights]

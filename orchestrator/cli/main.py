@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -15,7 +15,7 @@ from peer.errors import RunError, UserError
 from peer.folder import PeerFolder
 
 DEFAULT_BASE_PORT = 7600
-_WATCH_S = 1.0
+_WATCH_S, _WATCH_PATIENCE_S = 1.0, 60.0
 
 app = typer.Typer(
     help="Train one model across hosts by random walk, with no server and no pooled data.",
@@ -120,6 +120,18 @@ def serve(peer_dir: PeerDir) -> None:
 
 
 @app.command()
+def check(peer_dir: PeerDir) -> None:
+    """Try a peer's folder before a run depends on it: keys, data, neighbours and one update."""
+    from peer import check
+
+    failed = False
+    for finding in check.check(peer_dir):
+        print(f"{'ok' if finding.ok else 'FAILED':6} {finding.topic}: {finding.text}", flush=True)
+        failed |= not finding.ok
+    raise typer.Exit(2 if failed else 0)
+
+
+@app.command()
 def status(
     peer_dir: PeerDir,
     as_json: AsJson = False,
@@ -134,11 +146,11 @@ def status(
 
     folder, shown = PeerFolder.open(peer_dir), None
     while True:
-        answer = asyncio.run(ask_status(folder))
+        answer = asyncio.run(ask_status(folder, _WATCH_PATIENCE_S * watch))
         text = json.dumps(answer) if as_json else texts.status_text(answer) + "\n" * watch
         if text != shown:
             print(shown := text, flush=True)
-        if not watch or answer["state"] == "finished":
+        if not watch or (answer["state"] == "finished" and texts.all_have_tested(answer)):
             return
         time.sleep(_WATCH_S)
 
@@ -152,20 +164,44 @@ def export(
     folder = PeerFolder.open(peer_dir)
     saved = folder.store.load()
     damage = "".join(f" Its state file '{name}' is damaged." for name in saved.damaged)
-    if saved.copy is None:
+    if saved.copy is None or not saved.copy.weights:
         raise UserError(f"{peer_dir} holds no model.{damage or ' The walk has not come by yet.'}")
     if out.is_dir():
         raise UserError(f"{out} is a folder. --out takes a file, such as model.safetensors.")
     from peer.export import export_model
     from peer.wire.layout import Layout
 
+    layout = Layout.from_json(saved.layout)
+    frozen = folder.store.load_frozen(layout.frozen)
+    if layout.frozen and frozen is None:
+        raise UserError(f"The frozen weights in {peer_dir} are damaged. Export from another peer.")
     out.parent.mkdir(parents=True, exist_ok=True)
-    export_model(saved.copy, Layout.from_json(saved.layout), out)
+    export_model(saved.copy, layout, frozen, out)
     stamp, total = saved.copy.journey.stamp, folder.config.settings.updates
     which = (
         "the final model" if stamp.final else f"the model after {stamp.updates} of {total} updates"
     )
     print(f"Wrote {which} to {out}.{damage}")
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="From `table` or `images`.")],
+    inputs: Annotated[
+        list[Path], typer.Argument(metavar="INPUT...", help="A CSV file; or images and folders.")
+    ],
+    decimal_mark: Annotated[
+        Literal["auto", "point", "comma"], typer.Option(help="As in 1.5 or 1,5.")
+    ] = "auto",
+) -> None:
+    """Label new rows or images, and print the labels as CSV."""
+    from orchestrator.cli.csv_output import write_csv
+    from peer import predict
+
+    skipped: list[str] = []
+    write_csv(predict.predict(model, inputs, decimal_mark, skipped.append), sys.stdout)
+    if skipped:
+        raise UserError("\n".join(skipped))
 
 
 @app.command()

@@ -23,10 +23,14 @@ def progress_display(total_updates: int) -> Iterator[Display]:
     """Redraws in a terminal, and writes a line now and then into anything else."""
     console = Console(stderr=True)
     shown_s, shown_evaluation, shown_line = -math.inf, None, ""
+    shown_traceback = ""
     first: tuple[float, int] | None = None
 
     def show(tally: Tally) -> None:
-        nonlocal shown_s, shown_evaluation, shown_line, first
+        nonlocal shown_s, shown_evaluation, shown_line, first, shown_traceback
+        if tally.traceback and not shown_traceback:
+            shown_traceback = "The task's code failed at {peer}:{text}".format_map(tally.traceback)
+            console.print(Text(shown_traceback), soft_wrap=True)
         now_s, updates = time.monotonic(), tally.visit.get("updates", 0)
         interval_s = _REDRAW_S if console.is_terminal else _LOG_LINE_S
         if not updates or (now_s < shown_s + interval_s and tally.evaluation is shown_evaluation):

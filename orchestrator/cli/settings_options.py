@@ -9,12 +9,14 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 
 from peer.errors import UserError
-from peer.settings import BUILT_IN_TASKS, BUILT_IN_TOPOLOGIES, Settings, parse_settings
+from peer.settings import NAMES_OR_PATHS, Settings, parse_settings
 from peer.text_files import read_toml
 
 # Each panel of the help begins at one of these.
 _PANELS = {
     "task": "Task",
+    "label": "The task table",
+    "model": "The task images",
     "topology": "Graph",
     "algorithm": "Training",
     "precision": "Hardware",
@@ -22,7 +24,6 @@ _PANELS = {
     "offline_share": "Staged outages (run and simulate)",
 }
 _MAX_CHOICES_CHARS = 24  # longer ones would squeeze the descriptions, which then name them
-_NAMES_OR_PATHS = {"task": BUILT_IN_TASKS, "topology": BUILT_IN_TOPOLOGIES, "data": ()}
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -60,17 +61,17 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 def load_settings(file: Path | None, flags: dict[str, Any], for_hosts: bool = False) -> Settings:
     """A path in the file starts at the file, one in a flag at the working directory.
 
-    With `for_hosts`, `data` is each host's own, and stays as typed.
+    With `for_hosts`, `data` and `weights` are each host's own, and stay as typed.
     """
     values: dict[str, Any] = {"partition": "none"} if for_hosts else {}
     values |= _read_run_file(file) if file else {}
     settings = parse_settings(values | flags)
-    origins = {key: file.parent if file and key not in flags else Path() for key in _NAMES_OR_PATHS}
+    origins = {key: file.parent if file and key not in flags else Path() for key in NAMES_OR_PATHS}
     paths = {
         key: str((origins[key] / Path(value).expanduser()).resolve())
-        for key, names in _NAMES_OR_PATHS.items()
+        for key, names in NAMES_OR_PATHS.items()
         if (value := getattr(settings, key)) not in (None, *names)
-        and not (for_hosts and key == "data")
+        and not (for_hosts and key in ("data", "weights"))
     }
     return settings.model_copy(update=paths)
 

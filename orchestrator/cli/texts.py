@@ -1,13 +1,18 @@
 """What the commands print for people."""
 
+import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rich.filesize import decimal
 
 from peer.protocol.graph import Graph
-from peer.protocol.status import Status
-from peer.settings import BUILT_IN_TASKS
+from peer.protocol.status import Metrics, Status
+from peer.settings import BUILT_IN_TASKS, SURVEYED_TASKS
+from peer.tasks.names import listed
+
+_PEERS_SHOWN = 30
 
 
 def summary(result: dict[str, Any], model_file: Path) -> str:
@@ -15,36 +20,73 @@ def summary(result: dict[str, Any], model_file: Path) -> str:
         f"Finished {result['updates']:,} updates on {len(result['visits'])} peers in "
         f"{result['seconds']:.1f} s: {result['hops']:,} hops, {decimal(result['bytes_sent'])} sent."
     ]
-    figures = [
-        f"accuracy {value:.2%}" if key == "test_accuracy" else f"{key[5:]} {value:.4f}"
-        for key, value in result.items()
-        if key.startswith("test_") and value is not None
-    ]
-    if figures:
-        lines.append(f"Test {', '.join(figures)}.")
+    lines += _schema_lines(result["schema"])
+    tested = {key[5:]: value for key, value in result.items() if key.startswith("test_")}
+    if figures := _figures(tested):
+        lines.append(f"Test {figures}.")
+    lines += _peer_lines(result["metrics"])
     if result["reroutes"] or result["takeovers"] or result["lost_updates"]:
         lines.append(
             f"Reroutes: {result['reroutes']}, takeovers: {result['takeovers']}, "
             f"lost updates: {result['lost_updates']}."
         )
     lines += _warnings(result["unseen"], result["troubles"])
-    task = result["settings"]["task"]
+    lines.append(f"The model is in {model_file}, beside result.json and metrics.jsonl.")
+    if (task := result["settings"]["task"]) in SURVEYED_TASKS:
+        new = "NEW.csv" if task == "table" else "FOLDER"
+        return (
+            "\n".join(lines)
+            + f" To use it:\n\n    rwpeer predict {shlex.quote(str(model_file))} {new}"
+        )
     origin = (
         f"from peer.tasks.{task.replace('-', '_')} import model"
         if task in BUILT_IN_TASKS
         else f"import runpy, sys\n    sys.path.append({str(Path(task).parent)!r})\n"
         f"    model = runpy.run_path({task!r})['model']"
     )
-    return "\n".join(
-        [
-            *lines,
-            f"The model is in {model_file}, beside result.json and metrics.jsonl. To load it:\n",
-            "    from safetensors.torch import load_file",
-            f"    {origin}",
-            "    net = model().eval()",
-            f"    net.load_state_dict(load_file({str(model_file)!r}))",
-        ]
+    module, load = (
+        ("peer.export", "load_state")
+        if result["has_objects"]
+        else ("safetensors.torch", "load_file")
     )
+    return "\n".join(lines) + (
+        f" To load it:\n\n    from {module} import {load}\n    {origin}\n    net = model().eval()\n"
+        f"    net.load_state_dict({load}({str(model_file)!r}))"
+    )
+
+
+def _figures(means: Mapping[str, float | None]) -> str:
+    return ", ".join(
+        f"accuracy {mean:.2%}" if name == "accuracy" else f"{name} {mean:#.4g}"
+        for name, mean in means.items()
+        if mean is not None and name != "samples"
+    )
+
+
+def _peer_lines(metrics: Metrics) -> list[str]:
+    peers = metrics["peers"] if len(metrics["peers"]) <= _PEERS_SHOWN else {}
+    return [f"  {name}: {_tested(means)}" for name, means in peers.items()]
+
+
+def _tested(means: Mapping[str, float]) -> str:
+    samples = means["samples"]
+    return f"{_figures(means)}, on {samples:,} samples" if samples else "nothing to test on"
+
+
+def _schema_lines(schema: dict[str, Any] | None) -> list[str]:
+    if not schema:
+        return []
+    classes = schema["classes"]
+    what = f"{len(classes)} classes ({listed(classes)})" if classes else "a number"
+    if schema.get("task") != "table":
+        return [f"It tells apart {what}."]
+    counts = f"{len(schema['numeric'])} numeric and {len(schema['categorical'])} categorical"
+    lines = [f"It predicts {schema['label']['name']!r} as {what}, from {counts} columns."]
+    return lines + [f"  {name!r} is left out: {why}." for name, why in schema["left_out"].items()]
+
+
+def all_have_tested(status: Status) -> bool:
+    return status["metrics"]["peers"].keys() >= set(status["up"])
 
 
 def _warnings(unseen: list[str], troubles: dict[str, str]) -> list[str]:
@@ -62,6 +104,10 @@ def status_text(status: Status) -> str:
     lines.append(f"Up: {', '.join(status['up'])}")
     if status["down"]:
         lines.append(f"Down or out of reach: {', '.join(status['down'])}")
+    lines += _schema_lines(status["schema"])
+    if (metrics := status["metrics"])["overall"]["samples"]:
+        so_far = "" if all_have_tested(status) else ", so far"
+        lines += [f"Test {_tested(metrics['overall'])}{so_far}.", *_peer_lines(metrics)]
     finished = status["state"] == "finished"
     if finished:
         lines.append("Visits: " + ", ".join(f"{name} {n}" for name, n in status["visits"].items()))

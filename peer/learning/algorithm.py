@@ -1,6 +1,6 @@
 """What an algorithm is given, and what it has to provide."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from peer.learning.batches import Loaded
 from peer.learning.partition import Indices
 from peer.protocol.events import Visit
 from peer.tasks.task import Batch
@@ -34,15 +35,18 @@ class Site(NamedTuple):
     peer: int
     samples: int
     batch_size: int
-    batch: Callable[[Indices], Batch]  # prepared for training
+    load: Callable[[Sequence[Indices]], Iterator[Loaded]]  # reads ahead, and prepares for training
     loss: Callable[[Batch], Tensor]  # in the training precision
     device: torch.device
     precision: torch.dtype
     repeating: Repeating
     report: Callable[[Tensor], None]  # to be called with the loss of each update
 
-    def random_batch(self, chance: np.random.Generator) -> Batch:
-        return self.batch(chance.choice(self.samples, self.batch_size, replace=False))
+    def batch(self, positions: Indices) -> Batch:
+        return next(self.load([positions]))(len(positions))
+
+    def random_positions(self, chance: np.random.Generator) -> Indices:
+        return chance.choice(self.samples, self.batch_size, replace=False)
 
     def table(self, rows: Sequence[Sequence[float]]) -> Tensor:
         """Numbers for each update of the visit, on the device."""

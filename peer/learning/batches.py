@@ -1,43 +1,74 @@
-"""From a data set and sample numbers to a batch on the device."""
+"""From a data set and sample numbers to batches on the device."""
 
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
-from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
+from torch import Tensor
+from torch.utils._pytree import tree_map
+from torch.utils.data import Subset, TensorDataset
 
 from peer.errors import UserError
+from peer.learning.loader import Loader
 from peer.learning.partition import Indices
 from peer.tasks.task import Batch
 from peer.wire.tensors import upload
+
+Loaded = Callable[[int], Batch]  # gives a batch of its first so many samples
+_MAX_ON_DEVICE_BYTES = 2**31
 
 
 class Samples:
     """Some samples of a data set. Those of a plain TensorDataset are held on the device."""
 
-    def __init__(self, dataset: Dataset[Any], indices: Indices, device: torch.device) -> None:
-        self._dataset, self._indices, self._device = dataset, indices, device
-        # A subclass may transform its samples.
-        self._tensors = dataset.tensors if type(dataset) is TensorDataset else None
-        if self._tensors and device.type != "cpu":
-            self.let_go_of_the_rest()
-
-    def let_go_of_the_rest(self) -> None:
-        if self._tensors:
-            self._tensors = tuple(t[self._indices].to(self._device) for t in self._tensors)
-            self._dataset, self._indices = TensorDataset(*self._tensors), np.arange(len(self))
+    def __init__(
+        self,
+        loader: Loader,
+        indices: Indices,
+        collate: Callable[[list[Any]], Batch],
+        device: torch.device,
+    ) -> None:
+        self._loader, self._indices, self._collate, self._device = loader, indices, collate, device
 
     def __len__(self) -> int:
         return len(self._indices)
 
-    def batch(self, positions: Indices) -> Batch:
-        indices = self._indices[positions]
-        if self._tensors:
-            chosen = upload(torch.from_numpy(indices), self._device)
-            return [tensor.index_select(0, chosen) for tensor in self._tensors]
-        batch = default_collate([self._dataset[index] for index in indices.tolist()])
-        return tree_map_only(torch.Tensor, lambda tensor: upload(tensor, self._device), batch)
+    def load(self, batches: Sequence[Indices], seed: int) -> Iterator[Loaded]:
+        """`batches` has positions among these samples."""
+        if tensors_of(self._loader.dataset):
+            return (partial(self._gathered, positions) for positions in batches)
+        loaded = self._loader.load([self._indices[positions] for positions in batches], seed)
+        return (partial(self._collated, samples) for samples in loaded)
+
+    @cached_property
+    def _on_device(self) -> list[Tensor]:
+        tensors = tensors_of(self._loader.dataset)
+        size_bytes = len(self) * sum(tensor[:1].nbytes for tensor in tensors)
+        if self._device.type == "cpu" or size_bytes > _MAX_ON_DEVICE_BYTES:
+            return []
+        return [tensor[self._indices].to(self._device) for tensor in tensors]
+
+    def _gathered(self, positions: Indices, size: int) -> Batch:
+        chosen = positions[:size] if self._on_device else self._indices[positions[:size]]
+        tensors = self._on_device or tensors_of(self._loader.dataset)
+        rows = upload(torch.from_numpy(chosen), tensors[0].device)
+        return [upload(tensor.index_select(0, rows), self._device) for tensor in tensors]
+
+    def _collated(self, samples: list[Any], size: int) -> Batch:
+        batch = self._collate(samples[:size])
+        return batch if self._device.type == "cpu" else tree_map(self._moved, batch)
+
+    def _moved(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return upload(leaf, self._device)
+        return leaf.to(self._device) if hasattr(leaf, "to") else leaf
+
+
+def tensors_of(dataset: Any) -> tuple[Tensor, ...]:
+    """None of a subclass, which may transform its samples."""
+    return dataset.tensors if type(dataset) is TensorDataset else ()
 
 
 def labels_of(dataset: Any) -> Indices:

@@ -24,6 +24,10 @@ class Hardware(NamedTuple):
             return [getattr(torch, self.precision)]
         return [torch.bfloat16, torch.float32] if _has_bfloat16(self.device) else [torch.float32]
 
+    def seed(self, seed: int) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
     def activate(self) -> None:
         """To be called on the thread that trains."""
         torch.set_num_threads(self.threads)

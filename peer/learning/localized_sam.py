@@ -35,9 +35,11 @@ class LocalizedSam:
             return loss
 
         counts = range(int(updates) + 1, int(updates.add_(visit.steps)) + 1)
+        table = site.table([[1 - _AVERAGE_DECAY**count] for count in counts])
+        batches = site.load([site.random_positions(chance) for _ in counts])
         with site.repeating(update, v, kind=None) as step:
-            for (filled,) in site.table([[1 - _AVERAGE_DECAY**count] for count in counts]):
-                site.report(step(site.random_batch(chance), filled))
+            for loaded, (filled,) in zip(batches, table, strict=True):
+                site.report(step(loaded(site.batch_size), filled))
         return 0.0
 
     @torch.no_grad()

@@ -1,25 +1,78 @@
-"""A model's state dict, to one buffer and back."""
+"""A model's state dict, to one buffer and back. Frozen parameters stay out of it."""
 
-from torch import nn
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
+import torch
+from torch import Tensor, nn
+
+from peer.checksum import checksum
 from peer.protocol.values import Buffer
+from peer.store import Frozen
+from peer.wire.objects import OBJECTS, UnsendableError, as_state, as_tensors
 from peer.wire.tensors import layout_of, load, pack, unpack
 
 
 class ModelState:
+    """Raises `UnsendableError`."""
+
     def __init__(self, model: nn.Module) -> None:
-        self._model, entries = model, model.state_dict(keep_vars=True)
+        self._model, self._room_bytes = model, None
+        self._frozen: dict[str, Tensor] = {
+            name: value
+            for name, value in model.state_dict(keep_vars=True).items()
+            if type(value) is nn.Parameter and not value.requires_grad and not value.is_sparse
+        }
+        entries = self._entries()
+        self._room_bytes = len(entries[OBJECTS]) if OBJECTS in entries else None
         self.layout = layout_of(entries)
+        if self._frozen:
+            self.layout = replace(self.layout, frozen=checksum(*self.frozen()).hex())
+        self._shapes = [tensor.shape for tensor in entries.values()]
         self.trained = {name for name, tensor in entries.items() if tensor.requires_grad}
-        # Otherwise a hook makes some of them, and only `load_state_dict` knows the way back.
+        # Otherwise the model's code makes some, and only `load_state_dict` knows the way back.
         self._is_plain = set(entries.values()) <= {*model.parameters(), *model.buffers()}
 
+    def frozen(self) -> Frozen:
+        layout = layout_of(self._frozen)
+        return Frozen(layout.json, pack(self._frozen, layout))
+
     def pack(self) -> Buffer:
-        return pack(self._model.state_dict(keep_vars=True), self.layout)
+        entries = self._entries()
+        if [tensor.shape for tensor in entries.values()] != self._shapes:
+            known = {(slot.name, slot.shape) for slot in self.layout.slots}
+            changes = known ^ {(name, tuple(tensor.shape)) for name, tensor in entries.items()}
+            raise UnsendableError(f"the model's '{min(changes)[0]}' has changed its shape")
+        return pack(entries, self.layout)
 
     def load(self, weights: Buffer) -> None:
         if self._is_plain:
-            load(weights, self.layout, self._model.state_dict(keep_vars=True))
+            load(weights, self.layout, self._entries())
         else:
-            entries = unpack(weights, self.layout)
-            self._model.load_state_dict({name: view.clone() for name, view in entries.items()})
+            own = self._model.state_dict()  # for the modules' versions, which it carries
+            own.update(as_state({k: v.clone() for k, v in unpack(weights, self.layout).items()}))
+            self._model.load_state_dict(own)
+
+    @contextmanager
+    def frozen_stays(self) -> Iterator[None]:
+        """A change to a frozen parameter would never reach the other peers."""
+        before = self._frozen_norms()
+        yield
+        for name, old, new in zip(self._frozen, before, self._frozen_norms(), strict=True):
+            if old != new and not math.isnan(old):
+                raise UnsendableError(
+                    f"the frozen parameter '{name}' has changed: make it a buffer"
+                )
+
+    def _frozen_norms(self) -> list[float]:
+        if not self._frozen:
+            return []
+        floats = [t if t.is_floating_point() else t.abs().float() for t in self._frozen.values()]
+        return torch.stack([norm.double() for norm in torch._foreach_norm(floats)]).tolist()
+
+    def _entries(self) -> dict[str, Tensor]:
+        state = self._model.state_dict(keep_vars=True)
+        travelling = {name: value for name, value in state.items() if name not in self._frozen}
+        return as_tensors(travelling, self._room_bytes)

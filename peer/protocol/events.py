@@ -6,7 +6,7 @@ except a cancelled visit.
 
 from typing import NamedTuple
 
-from peer.protocol.values import Buffer, Copy, Heartbeat, Receipt
+from peer.protocol.values import Buffer, Copy, Heartbeat, Receipt, Score, Stamp
 
 
 class Tick(NamedTuple):
@@ -39,6 +39,7 @@ class Visited(NamedTuple):
     local_state: Buffer
     grain: bytes = b""
     gradient_norm: float = 0.0
+    schema: bytes = b""
 
 
 class VisitFailed(NamedTuple):
@@ -60,12 +61,29 @@ class Noticed(NamedTuple):
     text: str
 
 
+class Scored(NamedTuple):
+    """The final model with this stamp has been tested."""
+
+    stamp: Stamp
+    score: Score
+
+
 class Leave(NamedTuple):
     """The operator wants this peer to stop."""
 
 
 Event = (
-    Tick | Heard | Offered | Stored | StoreFailed | Visited | VisitFailed | Sent | Noticed | Leave
+    Tick
+    | Heard
+    | Offered
+    | Stored
+    | StoreFailed
+    | Visited
+    | VisitFailed
+    | Sent
+    | Noticed
+    | Scored
+    | Leave
 )
 
 

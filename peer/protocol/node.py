@@ -29,11 +29,13 @@ from peer.protocol.graph import Graph
 from peer.protocol.membership import Membership
 from peer.protocol.values import (
     MAX_TROUBLE_CHARS,
+    Buffer,
     Claim,
     Copy,
     Journey,
     Receipt,
     Rules,
+    Score,
     Stamp,
     Verdict,
 )
@@ -90,6 +92,7 @@ class Node:
         self._avoid_until_s: dict[int, float] = {}
         self._getting_final: set[int] = set()
         self._troubles: dict[str, str] = {}
+        self._score: Score | None = None
         self._absent_until_s = now_s
         self._absence_timeouts = _FIRST_ABSENCE
         self._warm = False  # it has seen every link work
@@ -144,7 +147,7 @@ class Node:
             return None
         if not journey.visited:
             steps = self.rules.visit_steps(journey, self._samples)
-            return ev.Visit(0, copy, self._local_state, steps)
+            return ev.Visit(0, copy, self._local_state_for(copy), steps)
         if (receiver := self.likely_receiver(journey)) is None:
             return None
         return ev.Send(0, receiver, copy._replace(journey=journey.after_hop(self.me)))
@@ -178,13 +181,16 @@ class Node:
                 journey = self.copy.journey.after_visit(
                     self.me, steps, self._samples, event.gradient_norm
                 )
-                self._save(ev.Store(Copy(journey, event.weights, event.grain), event.local_state))
+                copy = Copy(journey, event.weights, event.grain, event.schema)
+                self._save(ev.Store(copy, event.local_state))
             case ev.VisitFailed() if self._awaits(Phase.VISITING, event.ticket):
                 self._skip_visit(event.reason)
             case ev.Sent():
                 self._on_sent(event)
             case ev.Noticed(topic, text):
                 self._troubles[topic] = text
+            case ev.Scored(stamp, score) if stamp == self.stamp:
+                self._score = score
             case ev.Leave():
                 self._leaving = True
                 if self.phase is Phase.VISITING:
@@ -226,9 +232,9 @@ class Node:
         # A peer that cannot take the model says that it hears nobody, and the walk goes around.
         hears = self._gossip.hears if self.present else frozenset()
         trouble = "; ".join(filter(None, self._troubles.values()))[:MAX_TROUBLE_CHARS]
-        news = (hears, membership.roll_call, self._barren, trouble)
+        news = (hears, membership.roll_call, self._barren, trouble, self._score)
         if (
-            news != (own.hears, own.roll_call, own.barren, own.trouble)
+            news != (own.hears, own.roll_call, own.barren, own.trouble, own.score)
             or (self.stamp.final and own.stamp != self.stamp)
             or self.me in membership.view.missing
         ):
@@ -238,6 +244,7 @@ class Node:
                     roll_call=membership.roll_call,
                     barren=self._barren,
                     trouble=trouble,
+                    score=self._score,
                 )
             )
             self._gossip.spread(self.me)
@@ -276,6 +283,7 @@ class Node:
     def _on_stored(self) -> None:
         assert self._saving is not None
         (store, offer_ticket), self._saving = self._saving, None
+        self._local_state, self._score = self._local_state_for(store.copy), None
         self.copy = store.copy
         self._keep(store.copy.journey)
         if store.local_state is not None:
@@ -288,6 +296,10 @@ class Node:
         self._enter(Phase.HOLDING)
         if offer_ticket is not None:
             self._reply(offer_ticket, Verdict.STORED)
+
+    def _local_state_for(self, copy: Copy) -> Buffer:
+        """A rival that began with another schema has another model."""
+        return self._local_state if copy.schema == self.copy.schema else b""
 
     def _on_store_failed(self, reason: str) -> None:
         assert self._saving is not None

@@ -1,10 +1,20 @@
 """How the whole network stands, as one peer knows it."""
 
-from typing import Literal, TypedDict
+import json
+from collections.abc import Mapping
+from typing import Any, Literal, TypedDict
 
 from peer.protocol.node import Node, Phase
+from peer.protocol.values import Score
 
 State = Literal["waiting", "running", "paused", "failed", "finished"]
+
+
+class Metrics(TypedDict):
+    """Each has `samples`, and the means over them."""
+
+    overall: dict[str, float]
+    peers: dict[str, dict[str, float]]
 
 
 class Status(TypedDict):
@@ -26,6 +36,18 @@ class Status(TypedDict):
     reroutes: int
     takeovers: int
     model_sha256: str | None
+    schema: dict[str, Any] | None
+    metrics: Metrics  # of the final model, from the peers that have tested it
+
+
+def metrics_of(scores: Mapping[str, Score]) -> Metrics:
+    peers = {name: {"samples": s.samples} | dict(s.means) for name, s in scores.items()}
+    overall: dict[str, float] = {"samples": sum(score.samples for score in scores.values())}
+    tested = [peer for peer in peers.values() if peer["samples"]]
+    for name in tested[0] if tested else ():
+        if name != "samples" and all(name in peer for peer in tested):
+            overall[name] = sum(p[name] * p["samples"] for p in tested) / overall["samples"]
+    return Metrics(overall=overall, peers=peers)
 
 
 def state_of(node: Node) -> State:
@@ -47,6 +69,11 @@ def status_of(node: Node, model_sha256: str | None = None) -> Status:
         for peer, report in sorted(membership.reports.items())
         if report.trouble
     }
+    scores = {
+        names[peer]: report.score
+        for peer, report in sorted(membership.reports.items())
+        if report.score and report.stamp == lead.stamp
+    }
     held = state in ("running", "paused", "failed") and not lead.stamp.final and node.present
     return Status(
         peer=names[node.me],
@@ -66,6 +93,8 @@ def status_of(node: Node, model_sha256: str | None = None) -> Status:
         reroutes=journey.reroutes,
         takeovers=journey.takeovers,
         model_sha256=model_sha256,
+        schema=json.loads(node.copy.schema or "null"),
+        metrics=metrics_of(scores),
     )
 
 

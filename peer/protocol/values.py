@@ -1,10 +1,13 @@
 """The values that peers keep and exchange. Peers are numbered by their place among the members."""
 
+import math
+from collections.abc import Mapping
 from enum import Enum
 from typing import NamedTuple
 
 PROTOCOL_VERSION = 1
 MAX_TROUBLE_CHARS = 400
+MAX_METRICS, MAX_METRIC_CHARS = 128, 64
 # A transfer in which nothing moves for this many failure timeouts is given up.
 STALL_TIMEOUTS = 3
 # Bytes that may be as large as a model. Nobody changes them once they are handed on.
@@ -29,12 +32,16 @@ class Rules(NamedTuple):
     # Whether a visit's length follows the peer's share of the data, with a mean of `local_steps`.
     steps_by_size: bool = False
 
+    def visit_length(self, journey: "Journey", samples: int) -> float:
+        """The updates that a peer with that many samples is due."""
+        if not (self.steps_by_size and samples):
+            return self.local_steps
+        mean_samples = (journey.samples + samples) / (sum(journey.visits) + 1)
+        return self.local_steps * samples / mean_samples
+
     def visit_steps(self, journey: "Journey", samples: int) -> int:
-        """The length of the next visit, at a peer with that many samples. The last may be short."""
-        steps = self.local_steps
-        if self.steps_by_size and samples:
-            mean_samples = (journey.samples + samples) / (sum(journey.visits) + 1)
-            steps = max(1, round(steps * samples / mean_samples))
+        """Those of the next visit. The last may be short."""
+        steps = max(1, round(self.visit_length(journey, samples)))
         return min(steps, self.updates - journey.stamp.updates)
 
 
@@ -119,6 +126,7 @@ class Copy(NamedTuple):
     journey: Journey
     weights: Buffer
     grain: bytes = b""  # how coarsely the codec may round each tensor
+    schema: bytes = b""  # JSON: the classes, columns and scaling that the model was built for
 
 
 class Claim(NamedTuple):
@@ -127,6 +135,18 @@ class Claim(NamedTuple):
     peer: int
     life: int
     stamp: Stamp
+
+
+class Score(NamedTuple):
+    """How a model does on some test samples."""
+
+    samples: int = 0
+    means: tuple[tuple[str, float], ...] = ()  # the loss and the metrics, where they are finite
+
+    @classmethod
+    def of(cls, samples: int, means: Mapping[str, float]) -> "Score":
+        finite = [(name[:MAX_METRIC_CHARS], x) for name, x in means.items() if math.isfinite(x)]
+        return cls(samples, tuple(finite))
 
 
 class Report(NamedTuple):
@@ -142,6 +162,7 @@ class Report(NamedTuple):
     trouble: str
     # (peer, version of its report then) for those that it has stopped hearing.
     missing: frozenset[tuple[int, int]] = frozenset()
+    score: Score | None = None  # of the final model with this stamp, on its own test samples
 
 
 class Heartbeat(NamedTuple):

@@ -42,6 +42,14 @@ class View:
         )
 
     @cached_property
+    def parents(self) -> dict[int, int]:
+        """A tree of working links: for each other peer within reach, the next towards this one."""
+        parents: dict[int, int] = {}
+        for peer, links in self.links.items():  # the nearest come first
+            parents |= dict.fromkeys(links - parents.keys() - {self._me}, peer)
+        return parents
+
+    @cached_property
     def _edges(self) -> dict[int, frozenset[int]]:
         """The working links that are edges of the graph, not bridges."""
         return {peer: links & self._graph.neighbours[peer] for peer, links in self.links.items()}

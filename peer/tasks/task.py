@@ -1,44 +1,80 @@
 """A task: a module with the functions of docs/tasks.md. The built-in ones are no different."""
 
+import copy
 import importlib
 import importlib.util
+import json
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
 
 from peer.errors import UserError
-from peer.settings import BUILT_IN_TASKS
+from peer.settings import BUILT_IN_TASKS, SURVEYED_TASKS, Settings
 from peer.tasks.downloads import DOWNLOADS
+from peer.tasks.names import MAX_CLASSES, listed
+from peer.tasks.surveyed import Surveyed
 
 Batch = Any
+_OURS = Path(__file__).parents[1]
 
 
 class Task:
-    def __init__(self, name: str, data: str | None, base: Path = Path()) -> None:
+    def __init__(self, settings: Settings, base: Path = Path()) -> None:
         """Relative paths start at `base`."""
+        name, data = settings.task, settings.data
         self.file = None if name in BUILT_IN_TASKS else (base / name).absolute()
+        self.surveyed: Surveyed | None = None
+        self._classes: list[str] = []
         if data is None:
             self._data = self.file.parent if self.file else DOWNLOADS
         elif not (path := base / Path(data).expanduser()).exists():
             raise UserError(f"The data is missing: {path} does not exist.")
         else:
             self._data = path
-        if self.file is None:
-            self._module = importlib.import_module(built_in_module(name))
-        else:
-            self._module = self._import(self.file)
+        self._module: ModuleType | SimpleNamespace = SimpleNamespace()
+        if name in SURVEYED_TASKS:
+            self.surveyed = _surveyed(settings, self._data, base)
+            self.has_test_data = self.surveyed.test is not None
+            return
+        self._module = (
+            self._import(self.file) if self.file else importlib.import_module(built_in_module(name))
+        )
+        self.has_test_data = hasattr(self._module, "test_data")
         for function in ("model", "train_data"):
             if not callable(getattr(self._module, function, None)):
                 raise UserError(f"{self.file} has to define a function {function}().")
+
+    def bound(self, schema: bytes) -> "Task":
+        """With the model and the batches that the schema calls for."""
+        if self.surveyed is None:
+            return self
+        task = copy.copy(self)
+        task._module = self.surveyed.functions(schema)
+        return task
+
+    def schema_of_classes(self) -> bytes:
+        """Of training data that numbers its own classes, as torchvision's ImageFolder does."""
+        return json.dumps({"classes": self._classes}).encode() if self._classes else b""
+
+    def mismatch(self, schema: bytes, own: bytes) -> str:
+        """Why this host's data does not fit a model with that schema, if so."""
+        if self.surveyed:
+            return self.surveyed.mismatch(schema or own)
+        if not schema or not own or schema == own:
+            return ""
+        theirs = json.loads(schema)["classes"]
+        odd = sorted(set(theirs) ^ set(self._classes))
+        how = f"differ from the model's in {listed(odd)}" if odd else "are in another order"
+        return f"the classes of its data set {how}, so its class numbers mean something else"
 
     def model(self) -> nn.Module:
         with self._blamed():
@@ -47,15 +83,13 @@ class Task:
             raise UserError(f"{self.file}: model() returned {type(model).__name__}, not a Module.")
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise UserError(f"{self.file}: the model has no parameter to train.")
-        for name, value in model.state_dict().items():
-            if not isinstance(value, Tensor) or nn.parameter.is_lazy(value) or value.is_sparse:
-                raise UserError(f"{self.file}: the model's '{name}' is not a dense, filled tensor.")
         return model
 
-    def dataset(self, function: str) -> Dataset[Any] | None:
-        """From `train_data` or `test_data`; None if the task has no such function."""
-        if not hasattr(self._module, function):
-            return None
+    def dataset(self, function: Literal["train_data", "test_data"]) -> Dataset[Any]:
+        if self.surveyed:
+            own = self.surveyed.train if function == "train_data" else self.surveyed.test
+            assert own is not None
+            return own
         with self._blamed():
             dataset: Dataset[Any] = getattr(self._module, function)(self._data)
         indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
@@ -64,7 +98,12 @@ class Task:
                 f"{self.file}: {function}() has to return a Dataset with a length and an index, "
                 f"such as a TensorDataset, not {type(dataset).__name__}."
             )
+        if function == "train_data":
+            self._classes = _classes_of(dataset)
         return dataset
+
+    def collate(self, samples: list[Any]) -> Batch:
+        return getattr(self._module, "collate", default_collate)(samples)
 
     def prepare(self, batch: Batch, training: bool) -> Batch:
         return self._module.prepare(batch, training) if hasattr(self._module, "prepare") else batch
@@ -73,7 +112,13 @@ class Task:
         if hasattr(self._module, "loss"):
             loss: Tensor = self._module.loss(model, batch)
             return loss
+        if not isinstance(batch, list | tuple) or len(batch) != 2:
+            raise UserError("a batch is not (input, label), so the task needs loss(model, batch)")
         inputs, labels = batch
+        if labels.is_floating_point() and labels[0].numel() == 1:
+            raise UserError(
+                "the labels are not whole numbers, so the task needs loss(model, batch)"
+            )
         return _cross_entropy(model(inputs), labels)
 
     def measure(self, model: nn.Module, batch: Batch) -> dict[str, float]:
@@ -101,6 +146,21 @@ class Task:
         place = f" ({self.file.name}, line {lines[-1]})" if self.file and lines else ""
         return f"{type(error).__name__}: {error}{place}"
 
+    def traceback(self, error: BaseException) -> str:
+        """From the first frame in the user's code, on lines of its own; or nothing."""
+        start = error.__traceback__
+        while start and not self._is_users(start.tb_frame.f_code.co_filename):
+            start = start.tb_next
+        if start is None and not isinstance(error, SyntaxError):
+            return ""
+        return "\n" + "".join(traceback.format_exception(type(error), error, start)).rstrip()
+
+    def _is_users(self, filename: str) -> bool:
+        """The task file, or a module beside it that is no installed library."""
+        if self.file is None or "site-packages" in filename or Path(filename).is_relative_to(_OURS):
+            return False
+        return Path(filename).is_relative_to(self.file.parent)
+
     @contextmanager
     def _blamed(self) -> Iterator[None]:
         try:
@@ -108,7 +168,9 @@ class Task:
         except Exception as error:
             if self.file is None:
                 raise
-            raise UserError(f"The task file failed. {self.describe(error)}") from None
+            raise UserError(
+                f"The task file failed. {self.describe(error)}{self.traceback(error)}"
+            ) from None
 
     def _import(self, file: Path) -> ModuleType:
         spec = importlib.util.spec_from_file_location("rwpeer_task", file)
@@ -119,6 +181,25 @@ class Task:
         with self._blamed():
             spec.loader.exec_module(module)
         return module
+
+
+def _surveyed(settings: Settings, data: Path, base: Path) -> Surveyed:
+    """Their libraries are slow to import."""
+    if settings.task == "table":
+        from peer.tasks.table import Table
+
+        return Table(data, settings)
+    from peer.tasks.images import Images
+
+    return Images(data, settings, base)
+
+
+def _classes_of(dataset: Any) -> list[str]:
+    if isinstance(dataset, Subset):
+        return _classes_of(dataset.dataset)
+    classes = getattr(dataset, "classes", None)
+    is_list = isinstance(classes, list | tuple) and len(classes) <= MAX_CLASSES
+    return list(map(str, classes or ())) if is_list and len(dataset) else []
 
 
 def built_in_module(name: str) -> str:

@@ -1,11 +1,13 @@
 """Dialling a peer by name, and the one call that needs nothing else: its status."""
 
+import asyncio
 import json
+import time
 
 import grpc
 
 from peer.errors import RunError
-from peer.folder import Keys, PeerFolder
+from peer.folder import Keys, Member, PeerFolder
 from peer.protocol.status import Status
 from peer.transport.generated import rwpeer_pb2 as pb
 from peer.transport.generated.rwpeer_pb2_grpc import PeerStub
@@ -13,6 +15,7 @@ from peer.transport.identity import certified_name
 from peer.transport.options import channel_options
 
 STATUS_TIMEOUT_S = 5
+_REDIAL_S = 0.5
 
 
 def dial(keys: Keys, name: str, address: str) -> grpc.aio.Channel:
@@ -23,8 +26,19 @@ def dial(keys: Keys, name: str, address: str) -> grpc.aio.Channel:
     return grpc.aio.secure_channel(f"dns:///{address}", credentials, options)
 
 
-async def ask_status(folder: PeerFolder) -> Status:
-    member = folder.config.members[folder.me]
+async def ask_status(folder: PeerFolder, patience_s: float = 0) -> Status:
+    """With patience, it waits for a daemon that is still starting."""
+    member, deadline_s = folder.config.members[folder.me], time.monotonic() + patience_s
+    while True:
+        try:
+            return await _ask_status(folder, member)
+        except RunError:
+            if time.monotonic() >= deadline_s:
+                raise
+        await asyncio.sleep(_REDIAL_S)
+
+
+async def _ask_status(folder: PeerFolder, member: Member) -> Status:
     async with dial(folder.keys(), member.name, member.address) as channel:
         try:
             reply = await PeerStub(channel).Status(pb.Empty(), timeout=STATUS_TIMEOUT_S)

@@ -23,7 +23,7 @@ from peer.transport.options import CHUNK_S, MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
 from peer.transport.server import ADMITTED
 from peer.transport.terms import Terms
 from peer.transport.transfer import CALL_FAILURES, Transfer
-from peer.wire.codec import Codec, Packet
+from peer.wire.codec import Codecs, Packet
 
 _MAX_QUEUED_HEARTBEATS = 32  # what is dropped, the digests bring back
 
@@ -35,7 +35,7 @@ class Caller:
     keys: Keys
     terms: Terms
     decoder: Decoder
-    codec: Codec
+    codecs: Codecs
     failure_timeout_s: float
 
 
@@ -136,7 +136,7 @@ class Link:
         self._coding = copy and self._code(copy)
 
     def _code(self, copy: Copy) -> _Coding:
-        packets = self._caller.codec.packets(self._peer, copy)
+        packets = self._caller.codecs.of(copy.schema).packets(self._peer, copy)
         first = asyncio.get_running_loop().run_in_executor(None, next, packets)
         return _Coding(copy, first, packets)
 
@@ -148,7 +148,8 @@ class Link:
         return self._hand_off(self._code(copy))
 
     async def _hand_off(self, coding: _Coding) -> tuple[Receipt, int]:
-        codec, generation, sent_bytes = self._caller.codec, self._generation, 0
+        codec = self._caller.codecs.of(coding.copy.schema)
+        generation, sent_bytes = self._generation, 0
         packet: Packet | None = await coding.first
         while packet and generation == self._generation:
             journey = coding.copy.journey.after_sending(sent_bytes + len(packet.payload))
@@ -164,7 +165,8 @@ class Link:
 
     async def _deliver(self, packet: Packet) -> tuple[Receipt | None, int]:
         """No receipt if the receiver lacks the packet's base."""
-        codec, generation, began_s = self._caller.codec, self._generation, time.monotonic()
+        codec = self._caller.codecs.of(packet.schema)
+        generation, began_s = self._generation, time.monotonic()
 
         async def remember() -> None:
             if codec.codes(packet.label.journey):
@@ -225,14 +227,6 @@ class Link:
     def _explain(self, error: Exception) -> str:
         if not isinstance(error, grpc.aio.AioRpcError):
             return "the link fell silent" if isinstance(error, TimeoutError) else str(error)
-        name, details = self._member.name, error.details() or ""
-        if error.code() is grpc.StatusCode.FAILED_PRECONDITION:
-            details = f"{name} differs in {self._caller.terms.differences(details)}"
-        elif error.code() is grpc.StatusCode.PERMISSION_DENIED:
-            details = f"{name} refuses it: {details}"
-        elif "certificate" in details.lower() or "verification" in details.lower():
-            details = f"{self._member.address} does not show this network's certificate for {name}"
-        else:
-            return printable(details)
-        self._notice(printable(details))
-        return printable(details)
+        if refusal := self._caller.terms.refusal(self._member, error):
+            self._notice(refusal)
+        return refusal or printable(error.details() or "")

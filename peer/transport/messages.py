@@ -3,12 +3,14 @@
 import math
 
 from peer.protocol.values import (
+    MAX_METRICS,
     MAX_TROUBLE_CHARS,
     Claim,
     Heartbeat,
     Journey,
     Receipt,
     Report,
+    Score,
     Stamp,
     Verdict,
 )
@@ -44,6 +46,11 @@ def encode_journey(journey: Journey) -> pb.Journey:
 def _report(report: Report) -> pb.Report:
     fields = report._asdict()
     fields.update(stamp=_stamp(report.stamp), missing=dict(report.missing))
+    if report.score:
+        means = dict(report.score.means[:MAX_METRICS])
+        fields.update(
+            score=pb.Score(samples=report.score.samples, names=means, means=means.values())
+        )
     return pb.Report(**fields)
 
 
@@ -95,6 +102,11 @@ class Decoder:
             slow=message.slow,
         )
 
+    def tree(self, message: pb.Tree) -> dict[int, int]:
+        parents = dict(message.parents)
+        _expect(max([0, *parents, *parents.values()]) < self._peers, "members' numbers")
+        return parents
+
     def receipt(self, message: pb.Receipt) -> Receipt:
         verdict = next((v for v, code in _VERDICTS.items() if code == message.verdict), None)
         lead = self._claim(message.lead) if message.HasField("lead") else None
@@ -115,6 +127,7 @@ class Decoder:
             barren=message.barren,
             trouble=printable(message.trouble),
             missing=frozenset(message.missing.items()),
+            score=_score(message.score) if message.HasField("score") else None,
         )
 
     def _claim(self, message: pb.Claim) -> Claim:
@@ -127,6 +140,12 @@ class Decoder:
         _expect(stamp.updates == self._updates or not stamp.final, "a final model to be trained")
         _expect(stamp.moves < _MAX_COUNT, "counters in range")
         return stamp
+
+
+def _score(message: pb.Score) -> Score:
+    _expect(len(message.names) == len(message.means) <= MAX_METRICS, "a mean for each metric")
+    means = zip(map(printable, message.names), message.means, strict=True)
+    return Score.of(message.samples, dict(means))
 
 
 def _expect(condition: bool, what: str) -> None:

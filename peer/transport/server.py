@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
-from peer.errors import UserError
+from peer.errors import RunError, UserError
 from peer.folder import PeerFolder
 from peer.protocol.gossip import BEATS_PER_TIMEOUT, SLOW_SILENCE_S
 from peer.protocol.status import Status
@@ -18,10 +18,11 @@ from peer.transport import options
 from peer.transport.generated import rwpeer_pb2 as pb
 from peer.transport.generated import rwpeer_pb2_grpc as rpc
 from peer.transport.identity import certified_name
-from peer.transport.messages import Decoder, MalformedError, encode_receipt
+from peer.transport.messages import Decoder, MalformedError, encode_receipt, printable
+from peer.transport.survey import Surveyor
 from peer.transport.terms import Terms
 from peer.wire.buffers import new_buffer
-from peer.wire.codec import WHOLE, Codec, Label, LacksBaseError
+from peer.wire.codec import WHOLE, Codec, Codecs, Label, LacksBaseError
 from peer.wire.layout import BadPayloadError
 
 ADMITTED = "admitted"
@@ -33,13 +34,23 @@ class Listener(Protocol):
     def heard(self, sender: int, heartbeat: Heartbeat) -> None: ...
     def offered(self, copy: Copy) -> asyncio.Future[Receipt]: ...
     def status(self) -> Status: ...
+    async def adopt(self, schema: bytes, schema_checksum: bytes) -> Codec:
+        """Builds the model for it. Raises `BadPayloadError`."""
 
 
 class Servicer(rpc.PeerServicer):
-    def __init__(self, folder: PeerFolder, terms: Terms, codec: Codec, listener: Listener) -> None:
+    def __init__(
+        self,
+        folder: PeerFolder,
+        terms: Terms,
+        codecs: Codecs,
+        surveyor: Surveyor,
+        listener: Listener,
+    ) -> None:
         names, settings = folder.graph.names, folder.config.settings
         self._members = {certified_name(name).encode(): peer for peer, name in enumerate(names)}
-        self._me, self._terms, self._codec, self._listener = folder.me, terms, codec, listener
+        self._me, self._terms, self._listener = folder.me, terms, listener
+        self._codecs, self._surveyor = codecs, surveyor
         self._decoder = Decoder(len(names), settings.updates)
         self.stall_s = STALL_TIMEOUTS * settings.failure_timeout_s
         self._progress_s = settings.failure_timeout_s / BEATS_PER_TIMEOUT
@@ -49,6 +60,13 @@ class Servicer(rpc.PeerServicer):
     async def Status(self, request: pb.Empty, context: Context) -> pb.StatusReply:
         await self._caller(context)
         return pb.StatusReply(json=json.dumps(self._listener.status()))
+
+    async def Survey(self, request: pb.Tree, context: Context) -> pb.Description:
+        await self._agree(await self._caller(context), request.hello, context)
+        try:
+            return pb.Description(json=await self._surveyor.gather(self._decoder.tree(request)))
+        except (RunError, MalformedError) as error:
+            await context.abort(grpc.StatusCode.ABORTED, printable(str(error)))
 
     async def Gossip(self, request_iterator: AsyncIterator[pb.Pulse], context: Context) -> pb.Empty:
         sender = await self._caller(context)
@@ -77,11 +95,11 @@ class Servicer(rpc.PeerServicer):
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too many transfers at once")
         self._sending.add(sender)
         try:
-            label, copy = await self._take(sender, request_iterator, context)
+            codec, label, copy = await self._take(sender, request_iterator, context)
             # The daemon owns the commit, so a sender that hangs up cannot cut it short.
             answer = encode_receipt(await self._reassuring(self._listener.offered(copy), context))
-            if answer.verdict == pb.Receipt.STORED and self._codec.codes(label.journey):
-                await asyncio.to_thread(self._codec.settle, sender, label)
+            if answer.verdict == pb.Receipt.STORED and codec.codes(label.journey):
+                await asyncio.to_thread(codec.settle, sender, label)
         except LacksBaseError:
             answer = pb.Receipt(verdict=pb.Receipt.LACKS_BASE)
         except (MalformedError, BadPayloadError) as error:
@@ -94,17 +112,24 @@ class Servicer(rpc.PeerServicer):
 
     async def _take(
         self, sender: int, parcels: AsyncIterator[pb.Parcel], context: Context
-    ) -> tuple[Label, Copy]:
+    ) -> tuple[Codec, Label, Copy]:
         header = (await _next(parcels, self.stall_s)).header
         if not 0 < header.ByteSize() <= options.MAX_HEADER_BYTES:
             raise MalformedError(f"expected a header of up to {options.MAX_HEADER_BYTES} bytes")
         await self._agree(sender, header.hello, context)
-        journey, model_bytes = self._decoder.journey(header.journey), self._codec.size_bytes
-        label = Label(journey, header.base_checksum, header.weights_checksum)
-        is_whole = label.base_checksum == WHOLE
+        journey = self._decoder.journey(header.journey)
+        label = Label(
+            journey, header.base_checksum, header.weights_checksum, header.schema_checksum
+        )
+        if (codec := self._codecs.find(label.schema_checksum)) is None:
+            await context.write(pb.Receipt(verdict=pb.Receipt.LACKS_SCHEMA))
+            schema = (await _next(parcels, self.stall_s)).schema
+            adopting = asyncio.ensure_future(self._listener.adopt(schema, label.schema_checksum))
+            codec = await self._reassuring(adopting, context)
+        is_whole, model_bytes = label.base_checksum == WHOLE, codec.size_bytes
         if not (model_bytes if is_whole else 1) <= header.size_bytes <= model_bytes:
             raise MalformedError(f"{header.size_bytes} bytes for a model of {model_bytes}")
-        base = None if is_whole else await asyncio.to_thread(self._codec.base, sender, label)
+        base = None if is_whole else await asyncio.to_thread(codec.base, sender, label)
         await context.write(pb.Receipt())
         payload, missing_bytes = new_buffer(header.size_bytes), header.size_bytes
         told_s = time.monotonic()
@@ -119,12 +144,12 @@ class Servicer(rpc.PeerServicer):
                 told_s = time.monotonic()
 
         def unpack() -> Copy:
-            copy = self._codec.unpack(label, payload, base)
-            self._codec.remember(sender, label, copy.weights)
+            copy = codec.unpack(label, payload, base)
+            codec.remember(sender, label, copy.weights)
             return copy
 
         unpacking = asyncio.ensure_future(asyncio.to_thread(unpack))
-        return label, await self._reassuring(unpacking, context)
+        return codec, label, await self._reassuring(unpacking, context)
 
     async def _reassuring(self, work: asyncio.Future[Message], context: Context) -> Message:
         """A slow disk is no stall."""

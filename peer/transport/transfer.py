@@ -36,10 +36,14 @@ class Transfer:
             size_bytes=len(self._packet.payload),
             weights_checksum=label.weights_checksum,
             base_checksum=label.base_checksum,
+            schema_checksum=label.schema_checksum,
         )
         await self._call.write(pb.Parcel(header=header))
         # The payload waits for the receiver's word, so a refusal or a dead host costs no bytes.
         answer = await self._read()
+        if answer.verdict == pb.Receipt.LACKS_SCHEMA:
+            await self._call.write(pb.Parcel(schema=self._packet.schema))
+            answer = await self._read()
         writer = None
         try:
             while answer.verdict == pb.Receipt.PENDING:

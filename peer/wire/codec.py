@@ -1,6 +1,6 @@
 """One peer's end of a hand-off: from a copy to the payload that travels, and back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from peer.checksum import checksum
@@ -22,17 +22,19 @@ class Label(NamedTuple):
     journey: Journey
     base_checksum: bytes  # of the weights that the payload is a difference from
     weights_checksum: bytes
+    schema_checksum: bytes
 
 
 class Packet(NamedTuple):
     label: Label
     payload: Buffer
     weights: Buffer  # as they will arrive
-    grain: bytes = b""
+    grain: bytes
+    schema: bytes
 
     @property
     def arriving(self) -> Copy:
-        return Copy(self.label.journey, self.weights, self.grain)
+        return Copy(self.label.journey, self.weights, self.grain, self.schema)
 
 
 class LacksBaseError(Exception):
@@ -49,8 +51,12 @@ class Blueprint:
 
 
 class Codec:
-    def __init__(self, settings: Settings, blueprint: Blueprint, disk: Disk) -> None:
-        self.size_bytes = blueprint.layout.size_bytes
+    def __init__(
+        self, settings: Settings, blueprint: Blueprint, disk: Disk, schema: bytes = b""
+    ) -> None:
+        self.layout, self.size_bytes = blueprint.layout, blueprint.layout.size_bytes
+        self._schema = schema
+        self.schema_checksum = schema and checksum(schema, self.layout.json)
         self._enabled, self._seed = settings.codec == "delta", settings.seed
         self._blueprint, self._delta = blueprint, blueprint.delta
         self._references = References(disk)
@@ -63,9 +69,10 @@ class Codec:
                 continue
             coded = self._delta.encode(copy.weights, copy.grain, base, [self._seed, journey.hops])
             if len(coded.payload) < self.size_bytes:
-                label = Label(journey, base_checksum, checksum(base))
-                yield Packet(label, coded.payload, base, coded.grain)
-        yield Packet(Label(journey, WHOLE, checksum(copy.weights)), copy.weights, copy.weights)
+                label = Label(journey, base_checksum, checksum(base), self.schema_checksum)
+                yield Packet(label, coded.payload, base, coded.grain, self._schema)
+        label = Label(journey, WHOLE, checksum(copy.weights), self.schema_checksum)
+        yield Packet(label, copy.weights, copy.weights, b"", self._schema)
 
     def base(self, sender: int, label: Label) -> memoryview | None:
         """The weights that the payload builds on, if any, for `unpack` to overwrite.
@@ -80,10 +87,10 @@ class Codec:
 
     def unpack(self, label: Label, payload: Buffer, base: memoryview | None) -> Copy:
         """Raises `BadPayloadError` or `LacksBaseError`."""
-        copy = Copy(label.journey, payload)
+        copy = Copy(label.journey, payload, b"", self._schema)
         if base is not None:
             coded = self._delta.decode(payload, base, [self._seed, label.journey.hops])
-            copy = Copy(label.journey, base, coded.grain)
+            copy = copy._replace(weights=base, grain=coded.grain)
         if checksum(copy.weights) != label.weights_checksum:
             raise LacksBaseError if base else BadPayloadError("it does not match its checksum")
         self._blueprint.check(copy.weights)
@@ -120,6 +127,29 @@ class Codec:
         reference = next((r for r in self._references.of_link(peer) if r.checksum == wanted), None)
         weights = new_buffer(self.size_bytes)
         return weights if reference and self._references.read_into(reference, weights) else None
+
+
+class Codecs:
+    """One for each schema that this peer has met."""
+
+    def __init__(
+        self, settings: Settings, blueprint: Callable[[bytes], Blueprint], disk: Disk
+    ) -> None:
+        self._settings, self._blueprint, self._disk = settings, blueprint, disk
+        self._codecs: dict[bytes, Codec] = {}
+
+    def of(self, schema: bytes) -> Codec:
+        """A new schema may mean building a model."""
+        if schema not in self._codecs:
+            self._codecs[schema] = Codec(
+                self._settings, self._blueprint(schema), self._disk, schema
+            )
+        return self._codecs[schema]
+
+    def find(self, schema_checksum: bytes) -> Codec | None:
+        return next(
+            (c for c in [*self._codecs.values()] if c.schema_checksum == schema_checksum), None
+        )
 
 
 def _reference(peer: int, label: Label) -> Reference:

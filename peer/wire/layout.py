@@ -36,17 +36,17 @@ class Slot(NamedTuple):
 @dataclass(frozen=True)
 class Layout:
     slots: tuple[Slot, ...]
+    frozen: str = ""  # the checksum of the model's other tensors, which do not travel
 
     @classmethod
     def from_json(cls, text: bytes) -> "Layout":
-        rows = json.loads(text)
-        return cls(
-            tuple(Slot(name, kind, tuple(shape), *span) for name, kind, shape, *span in rows)
-        )
+        rows, frozen = json.loads(text)
+        slots = (Slot(name, kind, tuple(shape), *span) for name, kind, shape, *span in rows)
+        return cls(tuple(slots), frozen)
 
     @cached_property
     def json(self) -> bytes:
-        return json.dumps(self.slots, separators=(",", ":")).encode()
+        return json.dumps([self.slots, self.frozen], separators=(",", ":")).encode()
 
     @cached_property
     def size_bytes(self) -> int:
@@ -74,7 +74,9 @@ class Layout:
 
     def __str__(self) -> str:
         values = sum(math.prod(slot.shape) for slot in self.slots)
-        return f"{values:,} values in {len(self.slots)} tensors (shapes {self.sha256(b'')[:12]})"
+        about = f"shapes {Layout(self.slots).sha256(b'')[:12]}"
+        about += f", frozen weights {self.frozen[:12]}" if self.frozen else ""
+        return f"{values:,} values in {len(self.slots)} tensors ({about})"
 
 
 class BadPayloadError(Exception):

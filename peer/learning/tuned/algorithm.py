@@ -1,7 +1,7 @@
 """One visit of `localized-sam-tuned`."""
 
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -33,10 +33,12 @@ def _relative_norm(norm: Tensor, usual: Tensor) -> Tensor:
 class TunedSam:
     def __init__(self, model: nn.Module, settings: Settings) -> None:
         self._model, self._settings, self._roles = model, settings, roles_of(model)
+        self._rules = settings.rules
         speed_up = (_REFERENCE_UPDATES / settings.updates) ** _LENGTH_EXPONENT
         self._learning_rate = settings.learning_rate * min(speed_up, _MAX_SPEED_UP)
         self._classes: dict[int, int] = {}
         self._gives_logits: dict[int, bool] = {}
+        self._orders: dict[int, tuple[int, Indices]] = {}  # of each peer's current epoch
 
     def initial_state(self, site: Site) -> LocalState:
         if site.peer not in self._classes:
@@ -56,25 +58,34 @@ class TunedSam:
         usual_norm = torch.full((), journey.gradient_norm, dtype=torch.float32, device=site.device)
 
         def update(batch: Batch, rough_batch: Batch, numbers: Tensor) -> Tensor:
-            scheduled, forgetting, filled = numbers
+            scheduled, forgetting, filled, weight = numbers
             skew.count_labels(counts, batch)
             ascent = partial(rough_loss, rough_batch) if settings.rho else None
             rho = scheduled * settings.rho
             value, g = cheap_sam_gradients(model, weights, ascent, partial(loss, batch), rho)
             norm = total_norm(g).float()
             usual_norm.lerp_(norm, forgetting)
-            base(g, self._learning_rate, scheduled * _relative_norm(norm, usual_norm), filled)
+            base(
+                g,
+                self._learning_rate,
+                weight * scheduled * _relative_norm(norm, usual_norm),
+                filled,
+            )
             return value
 
         own = range(int(state["updates"]), int(state["updates"].add_(visit.steps)))
-        table = site.table([self._numbers(*each) for each in enumerate(own, journey.stamp.updates)])
+        # A peer whose share of the data comes to less than one update takes that much of a step.
+        weight = min(1, self._rules.visit_length(journey, site.samples))
+        table = site.table(
+            [(*self._numbers(*each), weight) for each in enumerate(own, journey.stamp.updates)]
+        )
         memory = [counts, usual_norm, *base.memory, *(skewed.memory if skewed else ())]
         rough_size = max(_MIN_ASCENT_SAMPLES, int(_ASCENT_SHARE * site.batch_size))
+        batches = site.load([self._positions(site, own_updates) for own_updates in own])
         with site.repeating(update, memory, (len(counts), skewed and skewed.kind)) as step:
-            for own_updates, numbers in zip(own, table, strict=True):
-                positions = self._positions(site, own_updates)
-                batch = site.batch(positions)
-                rough_batch = site.batch(positions[:rough_size]) if settings.rho else None
+            for loaded, numbers in zip(batches, table, strict=True):
+                batch = loaded(site.batch_size)
+                rough_batch = loaded(rough_size) if settings.rho else None
                 site.report(step(batch, rough_batch, numbers))
         if skewed:
             skewed.leave()
@@ -90,7 +101,7 @@ class TunedSam:
     ) -> skew.SkewedVisit | None:
         if not len(counts):
             return None
-        probe = site.random_batch(chance)
+        probe = site.batch(site.random_positions(chance))
         skew.count_labels(counts, probe)
         if not skew.is_skewed(counts, site.samples):
             return None
@@ -106,10 +117,7 @@ class TunedSam:
     def _positions(self, site: Site, own_updates: int) -> Indices:
         """A peer's epochs go on across its visits. Each leaves out less than a batch."""
         epoch, batch = divmod(own_updates, site.samples // site.batch_size)
-        order = _order(self._settings.seed, site.peer, epoch, site.samples)
-        return order[batch * site.batch_size : (batch + 1) * site.batch_size]
-
-
-@lru_cache(maxsize=1)
-def _order(seed: int, peer: int, epoch: int, samples: int) -> Indices:
-    return np.random.default_rng([seed, peer, epoch]).permutation(samples)
+        if self._orders.get(site.peer, [None])[0] != epoch:
+            generator = np.random.default_rng([self._settings.seed, site.peer, epoch])
+            self._orders[site.peer] = epoch, generator.permutation(site.samples)
+        return self._orders[site.peer][1][batch * site.batch_size : (batch + 1) * site.batch_size]

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%peer/transport/generated/rwpeer.proto\x12\trwpeer.v1\"\x07\n\x05\x45mpty\"8\n\x05Hello\x12\x14\n\x0cterms_sha256\x18\x01 \x01(\x0c\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x0c\n\x04walk\x18\x03 \x01(\r\"\\\n\x05Stamp\x12\x0f\n\x07updates\x18\x01 \x01(\x04\x12\r\n\x05\x66inal\x18\x02 \x01(\x08\x12\r\n\x05moves\x18\x03 \x01(\x04\x12\x14\n\x0c\x66ork_updates\x18\x04 \x01(\x04\x12\x0e\n\x06\x62ranch\x18\x05 \x01(\x07\"\xca\x01\n\x07Journey\x12\x1f\n\x05stamp\x18\x01 \x01(\x0b\x32\x10.rwpeer.v1.Stamp\x12\x0e\n\x06visits\x18\x02 \x03(\x04\x12\r\n\x05skips\x18\x03 \x03(\x04\x12\x0c\n\x04hops\x18\x04 \x01(\x04\x12\x12\n\nbytes_sent\x18\x05 \x01(\x04\x12\x10\n\x08reroutes\x18\x06 \x01(\x04\x12\x11\n\ttakeovers\x18\x07 \x01(\x04\x12\x10\n\x08previous\x18\x08 \x01(\r\x12\x0f\n\x07samples\x18\t \x01(\x04\x12\x15\n\rgradient_norm\x18\n \x01(\x01\"\x93\x01\n\x06Header\x12\x1f\n\x05hello\x18\x01 \x01(\x0b\x32\x10.rwpeer.v1.Hello\x12#\n\x07journey\x18\x02 \x01(\x0b\x32\x12.rwpeer.v1.Journey\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x18\n\x10weights_checksum\x18\x04 \x01(\x0c\x12\x15\n\rbase_checksum\x18\x05 \x01(\x0c\"F\n\x06Parcel\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x11.rwpeer.v1.HeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"\xb5\x01\n\x07Receipt\x12+\n\x07verdict\x18\x01 \x01(\x0e\x32\x1a.rwpeer.v1.Receipt.Verdict\x12\x1e\n\x04lead\x18\x02 \x01(\x0b\x32\x10.rwpeer.v1.Claim\x12\x0e\n\x06reason\x18\x03 \x01(\t\"M\n\x07Verdict\x12\x0b\n\x07PENDING\x10\x00\x12\n\n\x06STORED\x10\x01\x12\x0c\n\x08OUTDATED\x10\x02\x12\x0b\n\x07REFUSED\x10\x03\x12\x0e\n\nLACKS_BASE\x10\x04\"D\n\x05\x43laim\x12\x0c\n\x04peer\x18\x01 \x01(\r\x12\x0c\n\x04life\x18\x02 \x01(\x07\x12\x1f\n\x05stamp\x18\x03 \x01(\x0b\x32\x10.rwpeer.v1.Stamp\"\xfa\x01\n\x06Report\x12\x0c\n\x04peer\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0c\n\x04life\x18\x03 \x01(\x07\x12\r\n\x05hears\x18\x04 \x03(\r\x12\x1f\n\x05stamp\x18\x05 \x01(\x0b\x32\x10.rwpeer.v1.Stamp\x12\x11\n\troll_call\x18\x06 \x01(\x04\x12\x0e\n\x06\x62\x61rren\x18\x07 \x01(\x08\x12\x0f\n\x07trouble\x18\x08 \x01(\t\x12/\n\x07missing\x18\t \x03(\x0b\x32\x1e.rwpeer.v1.Report.MissingEntry\x1a.\n\x0cMissingEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xa9\x01\n\tHeartbeat\x12\x1e\n\x04lead\x18\x01 \x01(\x0b\x32\x10.rwpeer.v1.Claim\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x07\x12\"\n\x07reports\x18\x03 \x03(\x0b\x32\x11.rwpeer.v1.Report\x12\x11\n\thears_you\x18\x04 \x01(\x08\x12\x12\n\nneeds_link\x18\x05 \x01(\x08\x12\x13\n\x0bwants_final\x18\x06 \x01(\x08\x12\x0c\n\x04slow\x18\x07 \x01(\x08\"]\n\x05Pulse\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.rwpeer.v1.HelloH\x00\x12)\n\theartbeat\x18\x02 \x01(\x0b\x32\x14.rwpeer.v1.HeartbeatH\x00\x42\x06\n\x04part\"\x1b\n\x0bStatusReply\x12\x0c\n\x04json\x18\x01 \x01(\t2\xa5\x01\n\x04Peer\x12\x39\n\x0cReceiveModel\x12\x11.rwpeer.v1.Parcel\x1a\x12.rwpeer.v1.Receipt(\x01\x30\x01\x12.\n\x06Gossip\x12\x10.rwpeer.v1.Pulse\x1a\x10.rwpeer.v1.Empty(\x01\x12\x32\n\x06Status\x12\x10.rwpeer.v1.Empty\x1a\x16.rwpeer.v1.StatusReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%peer/transport/generated/rwpeer.proto\x12\trwpeer.v1\"\x07\n\x05\x45mpty\"8\n\x05Hello\x12\x14\n\x0cterms_sha256\x18\x01 \x01(\x0c\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x0c\n\x04walk\x18\x03 \x01(\r\"\\\n\x05Stamp\x12\x0f\n\x07updates\x18\x01 \x01(\x04\x12\r\n\x05\x66inal\x18\x02 \x01(\x08\x12\r\n\x05moves\x18\x03 \x01(\x04\x12\x14\n\x0c\x66ork_updates\x18\x04 \x01(\x04\x12\x0e\n\x06\x62ranch\x18\x05 \x01(\x07\"\xca\x01\n\x07Journey\x12\x1f\n\x05stamp\x18\x01 \x01(\x0b\x32\x10.rwpeer.v1.Stamp\x12\x0e\n\x06visits\x18\x02 \x03(\x04\x12\r\n\x05skips\x18\x03 \x03(\x04\x12\x0c\n\x04hops\x18\x04 \x01(\x04\x12\x12\n\nbytes_sent\x18\x05 \x01(\x04\x12\x10\n\x08reroutes\x18\x06 \x01(\x04\x12\x11\n\ttakeovers\x18\x07 \x01(\x04\x12\x10\n\x08previous\x18\x08 \x01(\r\x12\x0f\n\x07samples\x18\t \x01(\x04\x12\x15\n\rgradient_norm\x18\n \x01(\x01\"\xac\x01\n\x06Header\x12\x1f\n\x05hello\x18\x01 \x01(\x0b\x32\x10.rwpeer.v1.Hello\x12#\n\x07journey\x18\x02 \x01(\x0b\x32\x12.rwpeer.v1.Journey\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x18\n\x10weights_checksum\x18\x04 \x01(\x0c\x12\x15\n\rbase_checksum\x18\x05 \x01(\x0c\x12\x17\n\x0fschema_checksum\x18\x06 \x01(\x0c\"X\n\x06Parcel\x12#\n\x06header\x18\x01 \x01(\x0b\x32\x11.rwpeer.v1.HeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06schema\x18\x03 \x01(\x0cH\x00\x42\x06\n\x04part\"\xc7\x01\n\x07Receipt\x12+\n\x07verdict\x18\x01 \x01(\x0e\x32\x1a.rwpeer.v1.Receipt.Verdict\x12\x1e\n\x04lead\x18\x02 \x01(\x0b\x32\x10.rwpeer.v1.Claim\x12\x0e\n\x06reason\x18\x03 \x01(\t\"_\n\x07Verdict\x12\x0b\n\x07PENDING\x10\x00\x12\n\n\x06STORED\x10\x01\x12\x0c\n\x08OUTDATED\x10\x02\x12\x0b\n\x07REFUSED\x10\x03\x12\x0e\n\nLACKS_BASE\x10\x04\x12\x10\n\x0cLACKS_SCHEMA\x10\x05\"D\n\x05\x43laim\x12\x0c\n\x04peer\x18\x01 \x01(\r\x12\x0c\n\x04life\x18\x02 \x01(\x07\x12\x1f\n\x05stamp\x18\x03 \x01(\x0b\x32\x10.rwpeer.v1.Stamp\"\x9b\x02\n\x06Report\x12\x0c\n\x04peer\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0c\n\x04life\x18\x03 \x01(\x07\x12\r\n\x05hears\x18\x04 \x03(\r\x12\x1f\n\x05stamp\x18\x05 \x01(\x0b\x32\x10.rwpeer.v1.Stamp\x12\x11\n\troll_call\x18\x06 \x01(\x04\x12\x0e\n\x06\x62\x61rren\x18\x07 \x01(\x08\x12\x0f\n\x07trouble\x18\x08 \x01(\t\x12/\n\x07missing\x18\t \x03(\x0b\x32\x1e.rwpeer.v1.Report.MissingEntry\x12\x1f\n\x05score\x18\n \x01(\x0b\x32\x10.rwpeer.v1.Score\x1a.\n\x0cMissingEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"6\n\x05Score\x12\x0f\n\x07samples\x18\x01 \x01(\x04\x12\r\n\x05names\x18\x02 \x03(\t\x12\r\n\x05means\x18\x03 \x03(\x01\"\x86\x01\n\x04Tree\x12\x1f\n\x05hello\x18\x01 \x01(\x0b\x32\x10.rwpeer.v1.Hello\x12-\n\x07parents\x18\x02 \x03(\x0b\x32\x1c.rwpeer.v1.Tree.ParentsEntry\x1a.\n\x0cParentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x1b\n\x0b\x44\x65scription\x12\x0c\n\x04json\x18\x01 \x01(\x0c\"\xa9\x01\n\tHeartbeat\x12\x1e\n\x04lead\x18\x01 \x01(\x0b\x32\x10.rwpeer.v1.Claim\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x07\x12\"\n\x07reports\x18\x03 \x03(\x0b\x32\x11.rwpeer.v1.Report\x12\x11\n\thears_you\x18\x04 \x01(\x08\x12\x12\n\nneeds_link\x18\x05 \x01(\x08\x12\x13\n\x0bwants_final\x18\x06 \x01(\x08\x12\x0c\n\x04slow\x18\x07 \x01(\x08\"]\n\x05Pulse\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.rwpeer.v1.HelloH\x00\x12)\n\theartbeat\x18\x02 \x01(\x0b\x32\x14.rwpeer.v1.HeartbeatH\x00\x42\x06\n\x04part\"\x1b\n\x0bStatusReply\x12\x0c\n\x04json\x18\x01 \x01(\t2\xd8\x01\n\x04Peer\x12\x39\n\x0cReceiveModel\x12\x11.rwpeer.v1.Parcel\x1a\x12.rwpeer.v1.Receipt(\x01\x30\x01\x12.\n\x06Gossip\x12\x10.rwpeer.v1.Pulse\x1a\x10.rwpeer.v1.Empty(\x01\x12\x31\n\x06Survey\x12\x0f.rwpeer.v1.Tree\x1a\x16.rwpeer.v1.Description\x12\x32\n\x06Status\x12\x10.rwpeer.v1.Empty\x1a\x16.rwpeer.v1.StatusReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,6 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_REPORT_MISSINGENTRY']._loaded_options = None
   _globals['_REPORT_MISSINGENTRY']._serialized_options = b'8\001'
+  _globals['_TREE_PARENTSENTRY']._loaded_options = None
+  _globals['_TREE_PARENTSENTRY']._serialized_options = b'8\001'
   _globals['_EMPTY']._serialized_start=52
   _globals['_EMPTY']._serialized_end=59
   _globals['_HELLO']._serialized_start=61
@@ -42,25 +44,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOURNEY']._serialized_start=214
   _globals['_JOURNEY']._serialized_end=416
   _globals['_HEADER']._serialized_start=419
-  _globals['_HEADER']._serialized_end=566
-  _globals['_PARCEL']._serialized_start=568
-  _globals['_PARCEL']._serialized_end=638
-  _globals['_RECEIPT']._serialized_start=641
-  _globals['_RECEIPT']._serialized_end=822
-  _globals['_RECEIPT_VERDICT']._serialized_start=745
-  _globals['_RECEIPT_VERDICT']._serialized_end=822
-  _globals['_CLAIM']._serialized_start=824
-  _globals['_CLAIM']._serialized_end=892
-  _globals['_REPORT']._serialized_start=895
-  _globals['_REPORT']._serialized_end=1145
-  _globals['_REPORT_MISSINGENTRY']._serialized_start=1099
-  _globals['_REPORT_MISSINGENTRY']._serialized_end=1145
-  _globals['_HEARTBEAT']._serialized_start=1148
-  _globals['_HEARTBEAT']._serialized_end=1317
-  _globals['_PULSE']._serialized_start=1319
-  _globals['_PULSE']._serialized_end=1412
-  _globals['_STATUSREPLY']._serialized_start=1414
-  _globals['_STATUSREPLY']._serialized_end=1441
-  _globals['_PEER']._serialized_start=1444
-  _globals['_PEER']._serialized_end=1609
+  _globals['_HEADER']._serialized_end=591
+  _globals['_PARCEL']._serialized_start=593
+  _globals['_PARCEL']._serialized_end=681
+  _globals['_RECEIPT']._serialized_start=684
+  _globals['_RECEIPT']._serialized_end=883
+  _globals['_RECEIPT_VERDICT']._serialized_start=788
+  _globals['_RECEIPT_VERDICT']._serialized_end=883
+  _globals['_CLAIM']._serialized_start=885
+  _globals['_CLAIM']._serialized_end=953
+  _globals['_REPORT']._serialized_start=956
+  _globals['_REPORT']._serialized_end=1239
+  _globals['_REPORT_MISSINGENTRY']._serialized_start=1193
+  _globals['_REPORT_MISSINGENTRY']._serialized_end=1239
+  _globals['_SCORE']._serialized_start=1241
+  _globals['_SCORE']._serialized_end=1295
+  _globals['_TREE']._serialized_start=1298
+  _globals['_TREE']._serialized_end=1432
+  _globals['_TREE_PARENTSENTRY']._serialized_start=1386
+  _globals['_TREE_PARENTSENTRY']._serialized_end=1432
+  _globals['_DESCRIPTION']._serialized_start=1434
+  _globals['_DESCRIPTION']._serialized_end=1461
+  _globals['_HEARTBEAT']._serialized_start=1464
+  _globals['_HEARTBEAT']._serialized_end=1633
+  _globals['_PULSE']._serialized_start=1635
+  _globals['_PULSE']._serialized_end=1728
+  _globals['_STATUSREPLY']._serialized_start=1730
+  _globals['_STATUSREPLY']._serialized_end=1757
+  _globals['_PEER']._serialized_start=1760
+  _globals['_PEER']._serialized_end=1976
 # @@protoc_insertion_point(module_scope)

@@ -160,11 +160,14 @@ class Header(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     WEIGHTS_CHECKSUM_FIELD_NUMBER: _builtins.int
     BASE_CHECKSUM_FIELD_NUMBER: _builtins.int
+    SCHEMA_CHECKSUM_FIELD_NUMBER: _builtins.int
     size_bytes: _builtins.int
     weights_checksum: _builtins.bytes
     """XXH3-128 of the weights as the receiver will have them."""
     base_checksum: _builtins.bytes
     """Of the weights that the payload is a difference from. Empty if it is the weights themselves."""
+    schema_checksum: _builtins.bytes
+    """Of the model's schema and the layout that follows from it. Empty if there is no schema."""
     @_builtins.property
     def hello(self) -> Global___Hello: ...
     @_builtins.property
@@ -177,10 +180,11 @@ class Header(_message.Message):
         size_bytes: _builtins.int = ...,
         weights_checksum: _builtins.bytes = ...,
         base_checksum: _builtins.bytes = ...,
+        schema_checksum: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "journey", b"journey"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_checksum", b"base_checksum", "hello", b"hello", "journey", b"journey", "size_bytes", b"size_bytes", "weights_checksum", b"weights_checksum"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_checksum", b"base_checksum", "hello", b"hello", "journey", b"journey", "schema_checksum", b"schema_checksum", "size_bytes", b"size_bytes", "weights_checksum", b"weights_checksum"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -192,7 +196,9 @@ class Parcel(_message.Message):
 
     HEADER_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
+    SCHEMA_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
+    schema: _builtins.bytes
     @_builtins.property
     def header(self) -> Global___Header: ...
     def __init__(
@@ -200,12 +206,13 @@ class Parcel(_message.Message):
         *,
         header: Global___Header | None = ...,
         chunk: _builtins.bytes = ...,
+        schema: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "header", b"header", "part", b"part"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "header", b"header", "part", b"part", "schema", b"schema"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "header", b"header", "part", b"part"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "header", b"header", "part", b"part", "schema", b"schema"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["header", "chunk"]  # noqa: Y015
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["header", "chunk", "schema"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
 
@@ -227,6 +234,8 @@ class Receipt(_message.Message):
         REFUSED: Receipt._Verdict.ValueType  # 3
         LACKS_BASE: Receipt._Verdict.ValueType  # 4
         """The base is missing or differs. The sender calls again with another, or with none."""
+        LACKS_SCHEMA: Receipt._Verdict.ValueType  # 5
+        """The next parcel has to be the schema."""
 
     class Verdict(_Verdict, metaclass=_VerdictEnumTypeWrapper): ...
     PENDING: Receipt.Verdict.ValueType  # 0
@@ -235,6 +244,8 @@ class Receipt(_message.Message):
     REFUSED: Receipt.Verdict.ValueType  # 3
     LACKS_BASE: Receipt.Verdict.ValueType  # 4
     """The base is missing or differs. The sender calls again with another, or with none."""
+    LACKS_SCHEMA: Receipt.Verdict.ValueType  # 5
+    """The next parcel has to be the schema."""
 
     VERDICT_FIELD_NUMBER: _builtins.int
     LEAD_FIELD_NUMBER: _builtins.int
@@ -321,6 +332,7 @@ class Report(_message.Message):
     BARREN_FIELD_NUMBER: _builtins.int
     TROUBLE_FIELD_NUMBER: _builtins.int
     MISSING_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
     peer: _builtins.int
     version: _builtins.int
     life: _builtins.int
@@ -335,6 +347,8 @@ class Report(_message.Message):
     def missing(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """The peers that it has stopped hearing, each with the version of its report at that time."""
 
+    @_builtins.property
+    def score(self) -> Global___Score: ...
     def __init__(
         self,
         *,
@@ -347,14 +361,109 @@ class Report(_message.Message):
         barren: _builtins.bool = ...,
         trouble: _builtins.str = ...,
         missing: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        score: Global___Score | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["stamp", b"stamp"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["score", b"score", "stamp", b"stamp"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["barren", b"barren", "hears", b"hears", "life", b"life", "missing", b"missing", "peer", b"peer", "roll_call", b"roll_call", "stamp", b"stamp", "trouble", b"trouble", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["barren", b"barren", "hears", b"hears", "life", b"life", "missing", b"missing", "peer", b"peer", "roll_call", b"roll_call", "score", b"score", "stamp", b"stamp", "trouble", b"trouble", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Score(_message.Message):
+    """How the final model does on a peer's own test samples."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    NAMES_FIELD_NUMBER: _builtins.int
+    MEANS_FIELD_NUMBER: _builtins.int
+    samples: _builtins.int
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def means(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        samples: _builtins.int = ...,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+        means: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["means", b"means", "names", b"names", "samples", b"samples"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Score: _TypeAlias = Score  # noqa: Y015
+
+@_typing.final
+class Tree(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ParentsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    HELLO_FIELD_NUMBER: _builtins.int
+    PARENTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def hello(self) -> Global___Hello: ...
+    @_builtins.property
+    def parents(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """For each peer below the callee, the one above it."""
+
+    def __init__(
+        self,
+        *,
+        hello: Global___Hello | None = ...,
+        parents: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "parents", b"parents"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tree: _TypeAlias = Tree  # noqa: Y015
+
+@_typing.final
+class Description(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JSON_FIELD_NUMBER: _builtins.int
+    json: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        json: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["json", b"json"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Description: _TypeAlias = Description  # noqa: Y015
 
 @_typing.final
 class Heartbeat(_message.Message):

@@ -44,6 +44,11 @@ class PeerStub:
                 request_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Pulse.SerializeToString,
                 response_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Empty.FromString,
                 _registered_method=True)
+        self.Survey = channel.unary_unary(
+                '/rwpeer.v1.Peer/Survey',
+                request_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Tree.SerializeToString,
+                response_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Description.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/rwpeer.v1.Peer/Status',
                 request_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Empty.SerializeToString,
@@ -69,6 +74,13 @@ class PeerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Survey(self, request, context):
+        """Describes the data of the callee and of the peers below it, pooled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
         """How the whole network stands, as this peer sees it.
         """
@@ -88,6 +100,11 @@ def add_PeerServicer_to_server(servicer, server):
                     servicer.Gossip,
                     request_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Pulse.FromString,
                     response_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Empty.SerializeToString,
+            ),
+            'Survey': grpc.unary_unary_rpc_method_handler(
+                    servicer.Survey,
+                    request_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Tree.FromString,
+                    response_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Description.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -149,6 +166,33 @@ class Peer:
             '/rwpeer.v1.Peer/Gossip',
             peer_dot_transport_dot_generated_dot_rwpeer__pb2.Pulse.SerializeToString,
             peer_dot_transport_dot_generated_dot_rwpeer__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Survey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rwpeer.v1.Peer/Survey',
+            peer_dot_transport_dot_generated_dot_rwpeer__pb2.Tree.SerializeToString,
+            peer_dot_transport_dot_generated_dot_rwpeer__pb2.Description.FromString,
             options,
             channel_credentials,
             insecure,

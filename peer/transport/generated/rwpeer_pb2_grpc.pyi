@@ -22,6 +22,8 @@ class PeerStub:
     """
     Gossip: _aio.StreamUnaryMultiCallable[_rwpeer_pb2.Pulse, _rwpeer_pb2.Empty]
     """One long call per direction of a link: a hello, then heartbeats."""
+    Survey: _aio.UnaryUnaryMultiCallable[_rwpeer_pb2.Tree, _rwpeer_pb2.Description]
+    """Describes the data of the callee and of the peers below it, pooled."""
     Status: _aio.UnaryUnaryMultiCallable[_rwpeer_pb2.Empty, _rwpeer_pb2.StatusReply]
     """How the whole network stands, as this peer sees it."""
 
@@ -43,6 +45,14 @@ class PeerServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_abc.AsyncIterator[_rwpeer_pb2.Pulse], _abc.Awaitable[_rwpeer_pb2.Empty]],
     ) -> _abc.Awaitable[_rwpeer_pb2.Empty]:
         """One long call per direction of a link: a hello, then heartbeats."""
+
+    @_abc_1.abstractmethod
+    def Survey(
+        self,
+        request: _rwpeer_pb2.Tree,
+        context: _aio.ServicerContext[_rwpeer_pb2.Tree, _abc.Awaitable[_rwpeer_pb2.Description]],
+    ) -> _abc.Awaitable[_rwpeer_pb2.Description]:
+        """Describes the data of the callee and of the peers below it, pooled."""
 
     @_abc_1.abstractmethod
     def Status(
