@@ -49,10 +49,15 @@ class Fleet(ExitStack):
     def start(self, *peers: int, environment: dict[str, str] | None = None) -> None:
         for peer in peers or self.everyone:
             path = self.folders[peer].path
-            with path.with_suffix(".log").open("ab") as log:
-                self.processes[peer] = subprocess.Popen(
-                    [*self.command, path], stderr=log, env=os.environ | (environment or {})
-                )
+            self.processes[peer] = self.launch(path, path.with_suffix(".log"), environment or {})
+
+    def launch(
+        self, folder: Path, log: Path, environment: dict[str, str]
+    ) -> subprocess.Popen[bytes]:
+        with log.open("ab") as file:
+            return subprocess.Popen(
+                [*self.command, folder], stderr=file, env=os.environ | environment
+            )
 
     def kill(self, *peers: int) -> None:
         for peer in peers:

@@ -102,7 +102,6 @@ class Experiment:
         self.catch_up()
         self._write_metrics(Journal(path / files.JOURNAL_FILE).read_new())
         visits = dict(zip(self.plan.graph.names, journey.visits, strict=True))
-        hardware = self.learner.hardware
         result = {
             "format": files.RUN_FORMAT,
             "command": self.plan.command,
@@ -127,9 +126,8 @@ class Experiment:
             **self.plan.sources,
             "hardware": {
                 "machine": platform.machine(),
-                "device": str(hardware.device),
-                "precision": self.tally.precision,
-                "threads": hardware.threads,
+                "device": str(self.learner.hardware.device),
+                **self.tally.path,
             },
             "versions": files.versions(),
         }

@@ -82,7 +82,8 @@ def recorded_visit(
     if score.samples:
         journal.write("evaluation", **where, **evaluation_fields(score))
     if journey.visits[peer] == 0 and (path := learner.trainer(trained.schema).path):
-        journal.write("precision", precision=str(path.precision).removeprefix("torch."))
+        precision = str(path.precision).removeprefix("torch.")
+        journal.write("path", precision=precision, layout=path.layout, threads=path.threads)
     return trained
 
 
@@ -93,7 +94,7 @@ class Tally:
     seconds: float = 0.0
     updates_computed: int = 0
     final_bytes_sent: int = 0
-    precision: str | None = None
+    path: Record = field(default_factory=dict)
     traceback: Record = field(default_factory=dict)  # the first through the task's code
     visit: Record = field(default_factory=dict)
     evaluation: Record = field(default_factory=dict)
@@ -110,8 +111,8 @@ class Tally:
                 self.evaluation = record
             case "traceback":
                 self.traceback = self.traceback or record
-            case "precision":
-                self.precision = record["precision"]
+            case "path":
+                self.path = {key: record[key] for key in ("precision", "layout", "threads")}
             case "final_sent":
                 self.final_bytes_sent += record["size_bytes"]
             case "status":

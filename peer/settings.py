@@ -121,7 +121,9 @@ class Settings(BaseModel):
         "auto", description="auto is bfloat16 where the hardware has it."
     )
     device: str = Field("auto", description="auto, cpu, cuda, cuda:1, ...")
-    threads: int | None = Field(None, ge=1, le=1024, description="For training: one per core.")
+    threads: int | None = Field(
+        None, ge=1, le=1024, description="One per core, or one for a small model."
+    )
     workers: int | None = Field(None, ge=0, le=256, description="For loading data: up to four.")
     cuda_graphs: bool = Field(True, description="Let a GPU replay a small model's update.")
 

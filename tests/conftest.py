@@ -4,8 +4,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import settings
 
-from benchmarks.fleet import Fleet
-from tests.helpers import FAST_FAULTS, TINY_TASK
+from tests.helpers import FAST_FAULTS, TINY_TASK, ForkedFleet
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -23,6 +22,8 @@ def make_fleet(tmp_path):
     with ExitStack() as fleets:
 
         def make(peers, name="net", **settings):
-            return fleets.enter_context(Fleet(tmp_path / name, peers, **FAST_FAULTS | settings))
+            return fleets.enter_context(
+                ForkedFleet(tmp_path / name, peers, **FAST_FAULTS | settings)
+            )
 
         yield make

@@ -1,13 +1,15 @@
 import asyncio
 import json
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
 import tomli_w
 
-from benchmarks.fleet import RWPEER
+from benchmarks.fleet import Fleet
 from peer.text_files import read_toml
+from tests.forked import Forked
 
 TINY_TASK = Path(__file__).with_name("tiny_task.py")
 FAST_FAULTS = {
@@ -19,10 +21,17 @@ FAST_FAULTS = {
 }
 
 
+class ForkedFleet(Fleet):
+    def launch(self, folder, log, environment):
+        if environment:  # it has to be there as the process loads
+            return super().launch(folder, log, environment)
+        return Forked(["serve", folder], log, log)
+
+
 def rwpeer(*arguments, status=0, **options):
-    done = subprocess.run(
-        [RWPEER, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options
-    )
+    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+        returncode = Forked(arguments, stdout.name, stderr.name, **options).wait(120)
+        done = subprocess.CompletedProcess(arguments, returncode, stdout.read(), stderr.read())
     assert done.returncode == status, done.stderr
     assert "orchestrator/cli" not in done.stderr  # only the user's code is traced back
     return done

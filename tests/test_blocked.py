@@ -89,5 +89,5 @@ def train_data(data): return TensorDataset(torch.randn(64, 1, 64, 64), torch.ran
     started_over, trainer = visit(learner), learner.trainer(b"")
     assert trainer.path.layout == "blocked"
     assert len(task.seen) == 1 + 2 + 5
-    trainer.path = trainer.path._replace(layout="plain")
+    trainer._paths[8] = trainer.path._replace(layout="plain")
     assert visit(learner) == started_over

@@ -147,7 +147,7 @@ async def test_peers_that_differ_are_refused_by_name(make_fleet):
     assert (await fleet.finished([0, 1]))["unseen"] == ["peer-2"]
     trouble = (await fleet.until(2, lambda status: status["troubles"]))["troubles"]["peer-2"]
     assert "local_steps (5 there, 7 here)" in trouble
-    assert "model (100 values in 9 tensors" in trouble
+    assert "tensors (100 values in 9 tensors" in trouble
 
 
 @pytest.mark.skipif(not shutil.which("faketime"), reason="needs faketime")

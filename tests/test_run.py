@@ -65,6 +65,7 @@ def test_with_no_argument_four_peers_learn_digits(tmp_path):
     assert 0 < result["bytes_sent"] < result["hops"] * 4 * 9930 / 6  # of the weights in float32
     assert result["final_bytes_sent"] == 3 * 4 * 9930
     assert result["relative_communication"] == 37 / 600
+    assert result["hardware"]["threads"] == 1
     assert Counter(visit["peer"] for visit in records_of(out, "visit")) == result["visits"]
     assert [r["updates"] // 60 for r in records_of(out, "evaluation")] == list(range(1, 11))
     assert all(word in done.stderr for word in ("at peer-", "loss", "accuracy", "sent", "left"))
@@ -98,6 +99,7 @@ def test_run_and_simulate_agree_with_stays_empty_peers_and_a_short_last_visit(tm
     task.write_text(task.read_text().replace("8", "80"))  # large enough for the codec
     (tmp_path / "edges").write_text("0 1\n1 2\n2 0\n2 3\n3 4\n4 5\n")
     flags = ["--task", task, "--topology", tmp_path / "edges", "--partition", "dirichlet:0.01"]
+    flags += ["--threads", 2] if "repellent" in how else []  # OpenMP has to survive the forks
     for command in ("run", "simulate"):
         done = rwpeer(command, *flags, how, "--updates", 403, "--out", tmp_path / command)
     assert_same(tmp_path / "run", tmp_path / "simulate")
@@ -188,7 +190,7 @@ def test_a_run_whose_disk_cannot_hold_a_visit_stops_and_says_so(tmp_path, task):
     task.write_text(task.read_text().replace("8", "20000"))  # 880 kB, and 1.7 MB with v
     done = rwpeer(
         *["run", "--task", task, "--failure-timeout-s", 0.3, "--out", tmp_path / "out"],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1_200_000, 1_200_000)),
+        limits=[(resource.RLIMIT_FSIZE, 1_200_000)],
         status=1,
     )
     assert "it cannot store the model: File too large" in done.stderr

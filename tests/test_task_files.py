@@ -1,13 +1,13 @@
 """What users' own models and data sets may do."""
 
 import os
+import resource
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -136,7 +136,7 @@ def test_a_data_set_larger_than_the_memory_cap_trains(tmp_path):
     rwpeer(
         *["run", "--task", task, "--peers", 2, "--updates", 10, "--holdout", 0.001],
         *["--out", tmp_path / "out"],
-        preexec_fn=lambda: psutil.Process().rlimit(psutil.RLIMIT_DATA, (cap_bytes, cap_bytes)),
+        limits=[(resource.RLIMIT_DATA, cap_bytes)],
     )
     assert sum(result_of(tmp_path / "out")["visits"].values()) > 1
 

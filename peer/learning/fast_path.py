@@ -1,4 +1,4 @@
-"""The fastest precision and layout that a model's code can bear."""
+"""The fastest precision, layout and thread count that a model's code can bear."""
 
 import platform
 from collections.abc import Callable, Iterator
@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from peer.learning.algorithm import trainable
 from peer.learning.blocked import Blocked, NotBlockableError
@@ -14,10 +15,13 @@ from peer.learning.hardware import Hardware
 from peer.learning.sam import gradients
 
 Result = TypeVar("Result")
+# Weights and activations. Below it more threads gain nothing, and on a busy host they cost dearly.
+_LEAST_VALUES_FOR_THREADS = 10**6
 
 
 class FastPath(NamedTuple):
     device: torch.device
+    threads: int
     precision: torch.dtype = torch.float32
     layout: Literal["blocked", "channels-last", "plain"] = "plain"
 
@@ -52,11 +56,19 @@ def choose_fast_path(hardware: Hardware, model: nn.Module, loss: Callable[[], Te
     for path in _candidates(hardware, model):
         path.lay_out(model)
         try:
-            with path.forward() as blocked:
+            with _output_sizes() as sizes, path.forward() as blocked:
                 value = loss()
             if blocked is None or blocked.pays:
                 gradients(value, trainable(model))
-                return path
+                is_small = (
+                    sum(sizes) + sum(w.numel() for w in model.parameters())
+                    < _LEAST_VALUES_FOR_THREADS
+                )
+                return (
+                    path._replace(threads=1)
+                    if is_small and not hardware.threads_are_given
+                    else path
+                )
         except torch.OutOfMemoryError:
             raise
         except NotBlockableError:
@@ -66,15 +78,26 @@ def choose_fast_path(hardware: Hardware, model: nn.Module, loss: Callable[[], Te
     raise failure
 
 
+@contextmanager
+def _output_sizes() -> Iterator[list[int]]:
+    sizes: list[int] = []
+
+    def note(module: nn.Module, inputs: object, outputs: object) -> None:
+        sizes.extend(leaf.numel() for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor))
+
+    with nn.modules.module.register_module_forward_hook(note):
+        yield sizes
+
+
 def _candidates(hardware: Hardware, model: nn.Module) -> Iterator[FastPath]:
     device = hardware.device
     may_block = device.type == "cpu" and platform.machine() == "x86_64"
     may_block &= any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
     for precision in hardware.precisions:
         if may_block and precision == torch.bfloat16:
-            yield FastPath(device, precision, "blocked")
-        yield FastPath(device, precision, "channels-last")
-        yield FastPath(device, precision, "plain")
+            yield FastPath(device, hardware.threads, precision, "blocked")
+        yield FastPath(device, hardware.threads, precision, "channels-last")
+        yield FastPath(device, hardware.threads, precision, "plain")
 
 
 def _strides(weight: Tensor, order: torch.memory_format) -> tuple[int, ...]:

@@ -15,7 +15,8 @@ _DEFAULT_THREADS = torch.get_num_threads()
 class Hardware(NamedTuple):
     device: torch.device
     precision: str  # as the user gave it
-    threads: int
+    threads: int  # the most
+    threads_are_given: bool
 
     @property
     def precisions(self) -> list[torch.dtype]:
@@ -28,9 +29,9 @@ class Hardware(NamedTuple):
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def activate(self) -> None:
+    def activate(self, threads: int) -> None:
         """To be called on the thread that trains."""
-        torch.set_num_threads(self.threads)
+        torch.set_num_threads(threads)
         torch.backends.cudnn.deterministic = True
         if self.device.type == "cuda" and self.device.index is not None:
             torch.cuda.set_device(self.device)
@@ -44,7 +45,8 @@ def choose_hardware(settings: Settings) -> Hardware:
     known = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
     if name not in known:
         raise UserError(f"device = '{name}' is not on this host, which has {', '.join(known)}.")
-    return Hardware(torch.device(name), settings.precision, settings.threads or _DEFAULT_THREADS)
+    threads = settings.threads or _DEFAULT_THREADS
+    return Hardware(torch.device(name), settings.precision, threads, bool(settings.threads))
 
 
 def _has_bfloat16(device: torch.device) -> bool:

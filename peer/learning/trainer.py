@@ -60,7 +60,9 @@ class Trainer:
 
     def __init__(self, task: Task, settings: Settings, hardware: Hardware) -> None:
         self._task, self._settings, self._hardware = task, settings, hardware
-        self.path: FastPath | None = None  # known after the first visit
+        self.path: FastPath | None = None  # of the last visit
+        self._paths: dict[int, FastPath] = {}
+        self._plain_path = FastPath(hardware.device, hardware.threads)
         self._laid_out: FastPath | None = None
         # OpenMP's threads do not survive a fork, and their number could change the initial bits.
         torch.set_num_threads(1)
@@ -79,11 +81,13 @@ class Trainer:
         self._algorithm = _ALGORITHMS[settings.algorithm](self._model, settings)
 
     def visit(self, peer: int, samples: Samples, visit: Visit, progress: Progress) -> Trained:
-        if self.path is None:
-            self._load(visit.copy.weights, FastPath(self._hardware.device), training=True)
+        # By batch size, so that the choice does not depend on whom this process has served before.
+        if (size := min(self._settings.batch_size, len(samples))) not in self._paths:
+            self._load(visit.copy.weights, self._plain_path, training=True)
             loss = partial(self._task.loss, self._model, self._first_batch(samples, training=True))
             self._laid_out = None
-            self.path = choose_fast_path(self._hardware, self._model, loss)
+            self._paths[size] = choose_fast_path(self._hardware, self._model, loss)
+        self.path = self._paths[size]
         trained = self.path.attempt(partial(self._train, peer, samples, visit, progress))
         self.blueprint.check(trained.weights)
         if not math.isfinite(trained.gradient_norm):
@@ -94,7 +98,7 @@ class Trainer:
         self, samples: Samples, weights: Buffer, progress: Progress, exact: bool
     ) -> dict[str, float]:
         """The means of the loss and the metrics. `exact` takes no fast path."""
-        path = FastPath(self._hardware.device) if exact or not self.path else self.path
+        path = self._plain_path if exact or not self.path else self.path
         return path.attempt(partial(self._test, samples, weights, progress))
 
     @torch.no_grad()
@@ -107,7 +111,7 @@ class Trainer:
         return self._task.prepare(next(samples.load([np.arange(size)], seed=0))(size), training)
 
     def _load(self, weights: Buffer, path: FastPath, training: bool) -> None:
-        self._hardware.activate()
+        self._hardware.activate(path.threads)
         if path != self._laid_out:
             path.lay_out(self._model.to(path.device))
         self._laid_out = path

@@ -22,7 +22,7 @@ class Terms:
         config = folder.config
         graph = [member.model_dump(exclude={"address"}) for member in config.members]
         terms = {"protocol version": PROTOCOL_VERSION, "run": config.run, "graph": graph}
-        terms |= {"model": str(layout), **config.settings.shared()}
+        terms |= {"tensors": str(layout), **config.settings.shared()}
         self._values = {key: _shortened(value) for key, value in terms.items()}
         self.json = json.dumps(self._values, sort_keys=True)
         digest = hashlib.sha256(self.json.encode()).digest()
