@@ -40,7 +40,6 @@ def _beside_the_papers(table: str, name: str, seeds: int, **settings: Any) -> li
 
 
 _SHORT = {"batch_size": 32, "updates": 600}
-_FINE = {"batch_size": 32, "updates": 200, "peers": 4}
 _NO_PACE = (f"{_TUNED}.algorithm._relative_norm", lambda norm, usual: norm.new_ones(()))
 
 CASES = [
@@ -53,6 +52,7 @@ CASES = [
     _cifar10(PAPERS, algorithm=PAPERS),
     _cifar10("20,000 updates", 2, updates=20_000),
     _cifar10("20,000 updates, no SAM", 1, updates=20_000, rho=0),
+    _cifar10("600 updates, float32", updates=600, precision="float32"),
     _ablation("defaults"),
     _ablation("no orthogonalization", (f"{_TUNED}.base_update._NEWTON_SCHULZ_STEPS", 0)),
     _ablation("no momentum", (f"{_TUNED}.base_update._MOMENTUM", 0.0)),
@@ -88,10 +88,6 @@ CASES = [
     _ablation("markov walk", walk="markov", partition=_SKEWED),
     _ablation("self-repellent walk", walk="self-repellent", partition=_SKEWED),
     _ablation(PAPERS, algorithm=PAPERS, partition=_SKEWED),
-    *_beside_the_papers("pretrained", "ResNet-18", 1, task=_task("pretrained_resnet"), **_FINE),
-    *_beside_the_papers(
-        "pretrained", "DistilGPT2", 1, task=_task("pretrained_gpt"), **_FINE | {"batch_size": 8}
-    ),
     *_beside_the_papers("held-out", "CIFAR-100", 1, task="cifar100", updates=2000),
     *_beside_the_papers("held-out", "50 peers", 1, task="cifar10", peers=50, updates=2000),
     *_beside_the_papers("held-out", "Fashion-MNIST", 3, task="fashion-mnist"),

@@ -68,9 +68,9 @@ async def _idle_bytes(cifar: Path, peers: int) -> int:
 
 def many_peers() -> Iterator[Row]:
     """With the same batches and visits: 1,000 peers hold 60 images each."""
-    settings = {"task": "fashion-mnist", "batch_size": 32, "local_steps": 5, "updates": 7500}
+    settings = {"task": "fashion-mnist", "batch_size": 32, "local_steps": 5, "updates": 5000}
     few_s, many_s = in_turns(
-        3, *(partial(update_s, "simulate", peers=peers, **settings) for peers in (20, 1000))
+        2, *(partial(update_s, "simulate", peers=peers, **settings) for peers in (20, 1000))
     )
     what, outcome = "An update in `simulate`, 1,000 peers", f"{many_s / few_s:.2f} times its time"
     yield Row(what, duration(many_s), "20 peers", duration(few_s), outcome)

@@ -19,7 +19,7 @@ from torchvision import transforms
 from peer.settings import Settings
 from peer.tasks.task import Task
 
-WARM_UP_UPDATES, TIMED_S = 5, 12
+WARM_UP_UPDATES, TIMED_S = 5, 10
 RHO, LEARNING_RATE, DAMPING = 0.05, 0.001, 1e-5
 
 

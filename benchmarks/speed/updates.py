@@ -11,7 +11,7 @@ import torch
 from benchmarks.speed.rows import TASKS, Row, duration, in_turns, update_s
 from peer.settings import PAPERS
 
-_ROUNDS = 3
+_ROUNDS = 2
 _GPU_LENGTHENING = 20
 
 
@@ -19,10 +19,10 @@ def rows(cifar: Path) -> Iterator[Row]:
     for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
         compared = partial(_compared, device=device)
         yield from compared(
-            "ResNet-20", "cifar10", 128, 300, ("auto", "float32"), peers=20, data=cifar / "cifar10"
+            "ResNet-20", "cifar10", 128, 250, ("auto", "float32"), peers=20, data=cifar / "cifar10"
         )
-        yield from compared("MobileNetV2", str(TASKS / "mobilenet.py"), 24, 100, ("auto",))
-        yield from compared("A transformer", str(TASKS / "transformer.py"), 48, 300, ("auto",))
+        yield from compared("MobileNetV2", str(TASKS / "mobilenet.py"), 24, 60, ("auto",))
+        yield from compared("A transformer", str(TASKS / "transformer.py"), 48, 150, ("auto",))
 
 
 def _compared(
