@@ -30,6 +30,7 @@ from peer.wire.layout import BadPayloadError, Layout
 Observer = Callable[[Node, list[ev.Effect]], None]
 _LEAVE_S = 6.0
 _GOODBYE_S = 1.0
+_SURVEY_ATTEMPTS = 4
 _log = logging.getLogger(__name__)
 
 
@@ -272,10 +273,14 @@ class Daemon:
             self._loop.call_later(wait_s, self._link(receiver).connect)
 
     async def _survey_and_visit(self, visit: ev.Visit) -> Trained:
-        try:
-            schema = await self._surveyor.schema(self._node.membership.view.parents)
-        except (RunError, UserError) as error:
-            raise VisitError(str(error)) from None
+        for attempts_left in reversed(range(_SURVEY_ATTEMPTS)):
+            try:
+                schema = await self._surveyor.schema(self._node.membership.view.parents)
+                break
+            except (RunError, UserError) as error:
+                if isinstance(error, UserError) or not attempts_left:
+                    raise VisitError(str(error)) from None
+            await asyncio.sleep(self._rules.failure_timeout_s)  # a dead peer leaves the view
         _log.info("the hosts' data gives the schema %s", printable(schema.decode()))
         return await self._visits.run(visit._replace(copy=visit.copy._replace(schema=schema)))
 

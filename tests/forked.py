@@ -18,8 +18,8 @@ _CONTEXT.set_forkserver_preload(
 class Forked:
     """As much of `subprocess.Popen` as the tests use. The outputs are appended to files."""
 
-    def __init__(self, arguments, stdout, stderr, cwd=None, limits=()):
-        how = (arguments, stdout, stderr, cwd or Path.cwd(), dict(os.environ), limits)
+    def __init__(self, arguments, stdout, stderr, cwd=None, limits=(), before=None):
+        how = (arguments, stdout, stderr, cwd or Path.cwd(), dict(os.environ), limits, before)
         self._process = _CONTEXT.Process(target=_become, args=how)
         self._process.start()
         self.pid = self._process.pid
@@ -42,7 +42,7 @@ class Forked:
         self.send_signal(signal.SIGKILL)
 
 
-def _become(arguments, stdout, stderr, cwd, environment, limits):
+def _become(arguments, stdout, stderr, cwd, environment, limits, before):
     for descriptor, file in ((1, stdout), (2, stderr)):
         os.dup2(os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
     sys.stdout.reconfigure(line_buffering=True)
@@ -51,5 +51,7 @@ def _become(arguments, stdout, stderr, cwd, environment, limits):
     os.environ.update(environment)
     for kind, limit in limits:
         resource.setrlimit(kind, (limit, limit))
+    if before:
+        before()
     sys.argv = ["rwpeer", *map(str, arguments)]
     main()

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 import shutil
 import socket
@@ -12,10 +13,16 @@ import psutil
 import pytest
 
 from benchmarks.fleet import RWPEER
+from peer.transport.survey import Surveyor
+from tests.forked import Forked
 from tests.helpers import edit_config, rwpeer
 
 ROOT = Path(__file__).parents[1]
 TABLE = {"task": "table", "data": "rows.csv", "label": "y", "partition": "none"}
+
+
+def die_when_surveyed():
+    Surveyor.gather = lambda *_: os._exit(9)
 
 
 def write_rows(folder, count, ys, header="x,kind,y"):
@@ -63,6 +70,18 @@ async def test_a_regression_with_an_empty_first_host_a_late_one_and_one_that_doe
         [4, pytest.approx(0.5, abs=0.1)],
         [6, pytest.approx(1.5, abs=0.3)],
     ]
+
+
+async def test_a_host_that_dies_during_the_survey_is_left_out_of_it(make_fleet):
+    fleet = make_fleet(3, **TABLE, updates=20)
+    for folder in fleet.folders:
+        write_rows(folder, 30, [1, 3])
+    fleet.launch = lambda folder, log, environment: Forked(
+        ["serve", folder], log, log, before=die_when_surveyed if folder.name == "peer-2" else None
+    )
+    fleet.start()
+    assert (await fleet.finished([0, 1]))["unseen"] == ["peer-2"]
+    assert fleet.processes[2].poll() == 9
 
 
 async def test_check_names_what_a_run_would_stumble_over(make_fleet):

@@ -96,6 +96,7 @@ def test_train_and_test_folders_are_no_classes_and_loose_images_are_refused(tmp_
         write_photos(tmp_path / "Train", ["Red", "green"], 3),
         write_photos(tmp_path / "val", ["Red"], 2),
     )
+    (tmp_path / "annotations").mkdir()
     assert (len(images(tmp_path).train), len(images(tmp_path).test)) == (6, 2)
     with pytest.raises(UserError, match="no readable image in a class folder"):
         images(tmp_path / "val/Red")

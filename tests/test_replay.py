@@ -100,3 +100,32 @@ def test_a_loss_that_needs_python_trains_eagerly(tmp_path, device, scale):
         f"    return {scale} * nn.functional.cross_entropy(outputs, batch[1])"
     )
     assert graphs_in_a_walk_like_the_eager_one(tmp_path, source, device) == 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_mask_is_no_obstacle(tmp_path, device):
+    source = (
+        NET
+        + """
+def model(plain=model):
+    (net := plain()).register_buffer("seen", torch.ones(2).bool())
+    net.register_buffer("mask", torch.full([2], -torch.inf), persistent=False)
+    return net
+"""
+    )
+    assert graphs_in_a_walk_like_the_eager_one(tmp_path, source, device) == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_batch_that_hides_its_tensors_trains_eagerly(tmp_path, device):
+    source = (
+        NET
+        + """
+class Box:
+    def __init__(self, batch, training): self.x, self.y = batch
+    def __repr__(self): return "a box"
+prepare = Box
+def loss(model, box): return nn.functional.cross_entropy(model(box.x), box.y)
+"""
+    )
+    assert graphs_in_a_walk_like_the_eager_one(tmp_path, source, device) == 0

@@ -28,6 +28,8 @@ FORMS = {
     '#N/A,7E-02,"Rome, IT",yes\n"$1,000,000",1,Köln,no\nTotal,,,\n',
     "Windows": "\ufeffsep=,\r\n" + CLEAN.replace("\n", "\r\n"),
     "units": CLEAN.replace("Sold\n", "Sold\nEUR,of 1,,\n").replace("York", "\uff39ork\u200b"),
+    "totals": CLEAN + "Total,1.695,,4\nAverage,0.42,,1\n",
+    "a title that names the label": "Label:,Sold,,\n" + CLEAN,
     "old Mac": CLEAN.replace("\n", "\r"),
     "title and gaps": "Sales,,,\nSold\n\n" + CLEAN.replace("no\n", "no\n,,,\n \n\n"),
     "two files joined": CLEAN.replace("no\n,", "no\nPrice,Share,Town,Sold\n,"),
@@ -94,6 +96,10 @@ def test_the_inputs_are_scaled_numbers_missing_flags_and_a_code_for_each_categor
         (CLEAN.encode("cp1252"), "not UTF-8"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         ("x;sold\n1.234;a\n2.500;b", "'1.234' in column 'x' can be read in two ways"),
+        ("x;kg;sold\n2.1;1,100;a\n2.2;8,399;b", "'1,100' in column 'kg' can be read in two"),
+        ('x,sold,note\n1,a,\n2,b,"big one\n3,a,ok\n', "row 3: a quote is opened there"),
+        ('x,sold\n1,a\n2,"b\n3,a"\n4,b\n', "row 3: the label has a line break"),
+        ("x,sold\n1,a\n2,b\n01.05.2024,a", "row 4: '01.05.2024' is no number"),
         ("x,sold\n1,a\n2,a", "nothing to learn"),
         ("x,sold\n", "No row has a value"),
         ("when,sold\n1/2/2024,a\n3 Feb 2024,b", "No column is left"),
@@ -128,6 +134,7 @@ def test_any_amount_is_read_alike_in_either_notation(tmp_path_factory, amounts):
     [
         (lambda i: ["none", "Leak"][i % 2], {}, ["Leak", "none"]),
         (lambda i: ["1.0", "1", "-1"][i % 3], {}, ["-1", "1"]),
+        (lambda i: ["EU", "NA", "-", "#N/A"][i % 4], {}, ["-", "EU", "NA"]),
         (lambda i: i % 2, {"objective": "regression"}, []),
         (lambda i: i % 2 / 2, {}, []),
         (lambda i: i % 30, {}, []),
@@ -138,6 +145,23 @@ def test_any_amount_is_read_alike_in_either_notation(tmp_path_factory, amounts):
 def test_what_counts_as_classes(table, label_of, settings, classes):
     own = table(rows("x,sold", lambda i: (i, label_of(i))), **settings)
     assert json.loads(agreed(own))["classes"] == classes
+
+
+def test_a_row_that_holds_the_labels_name_is_no_header(table):
+    own = table(
+        rows(",sender,size,spam", lambda i: (i, f"u{i}", 9 + i, ["ham", "spam"][i % 2])), "spam"
+    )
+    assert [column["name"] for column in json.loads(own.describe())["columns"]] == [
+        "sender",
+        "size",
+    ]
+    assert len(own.train) == 60
+
+
+def test_a_last_cell_may_have_lines_and_what_is_dropped_or_merged_is_told(table):
+    own = table('x,sold,note\n1,1.1,\n2,n/a,\n3,1.10,"two\nlines"\n', objective="classification")
+    assert len(own.train) == 2
+    assert "1 rows are left out" in own.remark and "1 labels are another's number" in own.remark
 
 
 def test_no_cells_value_is_in_a_description(table):

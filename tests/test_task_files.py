@@ -122,6 +122,13 @@ def test_workers_give_what_the_peer_would_load_and_may_die(tmp_path):
     assert visit(helped, steps=30) == expected
 
 
+def test_a_tasks_collate_is_used_for_tensors_too(tmp_path):
+    source = MLP + "def collate(samples): return torch.ones(2, 5), torch.tensor([1, 2])"
+    learner, task = make_learner(tmp_path, source)
+    visit(learner)
+    assert task.seen[-1][1].tolist() == [1, 2]
+
+
 def test_a_data_set_larger_than_the_memory_cap_trains(tmp_path):
     cap_bytes = 4 * 2**30
     with (tmp_path / "rows").open("wb") as rows:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from peer.errors import UserError
 from peer.learning.loader import Loader
@@ -37,7 +37,7 @@ class Samples:
 
     def load(self, batches: Sequence[Indices], seed: int) -> Iterator[Loaded]:
         """`batches` has positions among these samples."""
-        if tensors_of(self._loader.dataset):
+        if tensors_of(self._loader.dataset) and self._collate is default_collate:
             return (partial(self._gathered, positions) for positions in batches)
         loaded = self._loader.load([self._indices[positions] for positions in batches], seed)
         return (partial(self._collated, samples) for samples in loaded)

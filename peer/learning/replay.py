@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
-from peer.learning.algorithm import Update
+from peer.learning.algorithm import Update, trainable
 from peer.learning.sam import copy_all, restored, same_randomness, total_norm
 
 Work = Callable[[], Tensor]
 Capture = Callable[[Work], Work]
+_PLAIN_LEAVES = Tensor | int | float | str | None
 _MAX_GRAPHS = 4
 # A larger update keeps the GPU busy anyway, and its graph would hold that memory between visits.
 _MAX_WORKING_BYTES = 2**30
@@ -66,7 +67,9 @@ class Replayer:
 
         def step(*inputs: Any) -> Tensor:
             key = (kind, _signature(inputs))
-            if key not in self._graphs and len(self._graphs) < _MAX_GRAPHS:
+            # The tensors inside an object of another kind could not be renewed.
+            is_open = all(isinstance(leaf, _PLAIN_LEAVES) for leaf in tree_leaves(inputs))
+            if is_open and key not in self._graphs and len(self._graphs) < _MAX_GRAPHS:
                 move_to(memory)
                 self._graphs[key] = self._try_capturing(update, memory, inputs)
             if (graph := self._graphs.get(key)) is None:
@@ -85,14 +88,15 @@ class Replayer:
         assert self._capture is not None
         own_inputs = tree_map_only(Tensor, torch.clone, inputs)
         work, model = partial(update, *own_inputs), self._model
-        results = [*(w for w in model.parameters() if w.requires_grad), *model.buffers(), *memory]
+        results = [*(weights := trainable(model)), *model.buffers(), *memory]
         changing = [*results, *_tensors_in(own_inputs)]
 
         def changes_by(run: Callable[[], object]) -> list[Tensor]:
             with same_randomness(changing[0].device), restored(changing):
                 run()
                 after = [tensor.detach().double() + 0 for tensor in results]
-            return [new - old.detach() for new, old in zip(after, results, strict=True)]
+            pairs = zip(after, (tensor.detach().double() for tensor in results), strict=True)
+            return [(new - old).masked_fill(new == old, 0) for new, old in pairs]
 
         try:
             expected = changes_by(work)  # which also builds what is built on first use
@@ -104,8 +108,9 @@ class Replayer:
             with same_randomness(changing[0].device), restored(changing):
                 replay = self._capture(work)
             deviations = list(torch._foreach_sub(changes_by(replay), expected))
-            if not total_norm(deviations) <= _MAX_DEVIATION * total_norm(expected):
-                raise NotCapturableError("a replay gives another result")
+            for part in (slice(len(weights)), slice(None)):  # large counts would hide the weights
+                if not total_norm(deviations[part]) <= _MAX_DEVIATION * total_norm(expected[part]):
+                    raise NotCapturableError("a replay gives another result")
         except Exception as error:
             _log.info("the update runs without a CUDA graph: %s", error)
             return None
@@ -169,7 +174,11 @@ def _signature(tree: Any) -> Hashable:
 
 
 def _addresses_of(model: nn.Module) -> object:
-    return [(t.data_ptr(), t.stride()) for t in (*model.parameters(), *model.buffers())]
+    loose = (
+        v for module in model.modules() for v in vars(module).values() if isinstance(v, Tensor)
+    )
+    tensors = (*model.parameters(), *model.buffers(), *loose)
+    return [(t.data_ptr(), t.stride()) if t.layout == torch.strided else id(t) for t in tensors]
 
 
 def _python_state(model: nn.Module) -> object:

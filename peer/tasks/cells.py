@@ -15,6 +15,7 @@ from peer.tasks.csv_file import Sheet
 from peer.tasks.names import key_of
 
 _MISSING = r"(?i)^(|-+|–|\?|\.|n/?a|nan|null|[+-]?inf(inity)?|#n/a|#[a-z]+(/0)?[!?])$"  # noqa: RUF001
+_MISSING_CLASS = r"(?i)^(n/a|nan|#n/a|#[a-z]+(/0)?[!?])$"  # NA and - may be classes
 _GROUPING = r" '\x{2019}\x{a0}\x{202f}"
 _CURRENCY = r"\s*[$€£¥]\s*"
 _DATE_OR_TIME = (
@@ -40,36 +41,42 @@ class Column(NamedTuple):
         return given
 
 
-def parse_columns(sheet: Sheet, as_text: Collection[str], decimal_mark: str | None) -> list[Column]:
+def parse_columns(
+    sheet: Sheet, as_text: Collection[str], decimal_mark: str | None, label_key: str = ""
+) -> list[Column]:
     """`as_text` has the keys of the columns that may mix numbers and text."""
     mark = decimal_mark or _decimal_mark(sheet, as_text)
-    return [_parse(sheet, name, key_of(name) in as_text, mark) for name in sheet.columns]
+    return [
+        _parse(sheet, name, key_of(name) in as_text, mark, key_of(name) == label_key)
+        for name in sheet.columns
+    ]
 
 
 def hash_of(text: str) -> int:
     return int.from_bytes(xxhash.xxh3_64_digest(key_of(text).encode()), signed=True)
 
 
-def _parse(sheet: Sheet, name: str, may_mix: bool, mark: str) -> Column:
+def _parse(sheet: Sheet, name: str, may_mix: bool, mark: str, is_label: bool) -> Column:
     text = sheet.columns[name]
     numbers = _numbers(text, mark)
     is_number = ~np.isnan(numbers)
     cells = np.where(is_number, numbers + 0.0, math.nan).view(np.int64)  # −0 is 0
     rest = np.flatnonzero(~is_number)
-    rest = rest[~_matches(text.take(rest), _MISSING)]
+    missing = _MISSING_CLASS if is_label and (may_mix or not is_number.any()) else _MISSING
+    rest = rest[~_matches(text.take(rest), missing)]
     others = text.take(rest)
     if is_number.any() and not may_mix and _matches(others, "(?i)^none$").all():
         return Column(name, "numbers", cells)
     if not len(rest):
         return Column(name, "numbers" if is_number.any() else "empty", cells)
-    if not may_mix and _matches(others[:_SAMPLED_CELLS], _DATE_OR_TIME).mean() > 0.5:
-        return Column(name, "dates", cells)
     if not may_mix and is_number.sum() >= len(rest):
         raise UserError(
             f"{sheet.path}, row {sheet.row_numbers[rest[0]]}: '{others[0].as_py():.50}' is no "
             f"number, as most of column '{name}' are. Mend the cell, or list the column under "
             "`categorical` or `ignore`."
         )
+    if not may_mix and _matches(others[:_SAMPLED_CELLS], _DATE_OR_TIME).mean() > 0.5:
+        return Column(name, "dates", cells)
     coded = pc.dictionary_encode(others).combine_chunks()
     cells[rest] = np.array([*map(hash_of, coded.dictionary.to_pylist())], np.int64)[
         coded.indices.to_numpy()
@@ -116,7 +123,11 @@ def _decimal_mark(sheet: Sheet, as_text: Collection[str]) -> str:
             votes[","] += (comma & ~point).sum()
             if (point & comma).any():
                 doubtful = doubtful or (name, some.filter(point & comma)[0].as_py())
-    if doubtful and not any(votes.values()) and sheet.separator != ",":
+    # Semicolons speak for a decimal comma, and the points might be in version numbers.
+    disputed = votes["."] and (
+        votes[","] or (sheet.separator == ";" and doubtful and "," in doubtful[1])
+    )
+    if doubtful and (disputed or not any(votes.values())) and sheet.separator != ",":
         raise UserError(
             f"{sheet.path}: '{doubtful[1]}' in column '{doubtful[0]}' can be read in two ways. "
             "Set `decimal_mark` to point or comma."

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +20,9 @@ from peer.tasks.names import MAX_NAME_CHARS, key_of, listed, tidied
 MAX_COLUMNS = 5000
 _SEPARATORS = ",;\t|"
 _HEAD_CHARS, _MAX_ROWS_ABOVE_HEADER = 2**21, 100
+_TAIL_BYTES = 1024
 _BLOCK_BYTES = 2**22  # also the limit on a row
+_MAX_SUMMARY_ROWS = 4
 _SUMMARY_ROW = r"(?i)^(grand |sub-?)?(totals?|sum|average)\s*:?$"
 
 
@@ -32,10 +35,20 @@ class Sheet(NamedTuple):
     def only(self, keys: set[str]) -> "Sheet":
         return self._replace(columns={n: c for n, c in self.columns.items() if key_of(n) in keys})
 
-    def filled_in(self, key: str) -> "Sheet":
-        """The rows that have a cell in that column."""
-        (column,) = self.only({key}).columns.values()
-        keep = pc.not_equal(column, "").to_numpy()
+    def labelled(self, key: str) -> "Sheet":
+        """The rows that have a cell in that column, less the totals at the foot."""
+        (label,) = self.only({key}).columns.values()
+        keep = pc.not_equal(label, "").to_numpy().copy()
+        if len(broken := np.flatnonzero(pc.match_substring_regex(label, "[\r\n]"))):
+            row = self.row_numbers[broken[0]]
+            raise UserError(
+                f"{self.path}, row {row}: the label has a line break. Is a quote astray?"
+            )
+        if len(keep):
+            leading = next((c for c in self.columns.values() if c[-1].as_py()), label)
+            marked = np.flatnonzero(pc.match_substring_regex(leading, _SUMMARY_ROW))
+            if len(marked) <= _MAX_SUMMARY_ROWS and (marked >= len(keep) - len(marked)).all():
+                keep[marked] = False
         columns = {name: each.filter(keep) for name, each in self.columns.items()}
         return self._replace(columns=columns, row_numbers=self.row_numbers[keep])
 
@@ -68,16 +81,21 @@ def _header(path: Path, head: str, wanted: list[str]) -> tuple[str, int, list[st
     keys, rows = set(map(key_of, wanted)), []
     for separator in _SEPARATORS:
         reader = csv.reader(io.StringIO(head, newline=""), delimiter=separator)
-        try:
+        # An endless field, as another separator's quotes can make.
+        with suppress(csv.Error):
             for number, row in enumerate(itertools.islice(reader, _MAX_ROWS_ABOVE_HEADER), 1):
                 named = {key_of(cell) for cell in row} - {""}
                 if len(named) > 1 or len(keys) == 1 == len(row) == number:
-                    rows.append(((len(named & keys), len(named), -number), separator, number, row))
-        except csv.Error:
-            continue  # an endless field, as another separator's quotes can make
+                    rows.append((len(named & keys), len(named), separator, number, row))
     if not rows:
         raise UserError(f"{path} has no header with two columns, separated by , ; | or a tab.")
-    _, separator, number, row = max(rows)
+    # A title may mention the label, and so may a row of data: the first that is wide enough.
+    most_keys, most_names, separator, *_ = max(rows)
+    number, row = next(
+        (number, row)
+        for found, names, own_separator, number, row in rows
+        if (found, own_separator) == (most_keys, separator) and 2 * names > most_names
+    )
     names = [tidied(cell) for cell in row]
     counts = Counter(key_of(name) for name in names if name)
     if missing := [name for name in wanted if key_of(name) not in counts]:
@@ -125,21 +143,24 @@ def _body(
             f"header has {width}. Is it a note, or is a quote or a '{separator}' astray?"
         ) from None
     numbers = np.delete(np.arange(len(table) + len(skipped) + 1), [0, *skipped])
+    last = table.columns[-1][-1].as_py().strip() if len(table) else ""
+    if "\n" in last and _ends_unquoted(path, last):
+        raise UserError(f"{path}, row {numbers[-1]}: a quote is opened there, and never closed.")
     first = int(np.searchsorted(numbers, header_row, side="right"))
     return [pc.utf8_trim_whitespace(column[first:]) for column in table.columns], numbers[first:]
 
 
+def _ends_unquoted(path: Path, last_cell: str) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+        return file.read().rstrip().endswith(last_cell.encode()[-8:])
+
+
 def _holds_data(cells: list[Any], names: list[str]) -> NDArray[np.bool_]:
-    """Not an empty row, the header once more, or the totals at the foot."""
+    """Not an empty row, or the header once more."""
     filled = np.zeros(len(cells[0]), bool)
     header = np.ones(len(cells[0]), bool)
     for column, name in zip(cells, names, strict=True):
         filled |= pc.not_equal(column, "").to_numpy()
         header &= pc.equal(column, name).to_numpy()
-    keep = filled & ~header
-    if keep.any():
-        last = np.flatnonzero(keep)[-1]
-        leading = next(column for column in cells if column[last].as_py())
-        marked = pc.match_substring_regex(leading, _SUMMARY_ROW).to_numpy()
-        keep[last] = not marked[last] or marked.sum() > 1
-    return keep
+    return filled & ~header

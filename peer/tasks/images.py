@@ -68,10 +68,10 @@ class Images:
             raise UserError(f"`data` has to be a folder of class folders, and {data} is a file.")
         self._classes: list[str] = []
         self._unreadable: list[str] = []
-        parts = {key_of(folder.name): folder for folder in subfolders(data)}
-        # A class may be called train, but then it has no folders of its own.
-        is_split = "train" in parts and parts.keys() <= {"train", *_TEST_FOLDERS}
-        is_split = is_split and bool(subfolders(parts["train"]))
+        parts = {key_of(f.name): f for f in subfolders(data) if any(image_files(f))}
+        # A class may be called train, but hardly beside one called test.
+        has_classes = "train" in parts and bool(subfolders(parts["train"]))
+        is_split = has_classes and (len(parts) == 1 or not parts.keys().isdisjoint(_TEST_FOLDERS))
         self.train = self._photos(parts["train"] if is_split else data)
         test = next((parts[name] for name in _TEST_FOLDERS if is_split and name in parts), None)
         self.test = self._photos(test) if test else None

@@ -25,7 +25,6 @@ _LEAST_ROWS_PER_CLASS, _LEAST_ROWS_TO_JUDGE = 3, 50
 
 class Table:
     test = None
-    remark = ""
 
     def __init__(self, data: Path, settings: Settings) -> None:
         assert settings.label is not None
@@ -35,13 +34,13 @@ class Table:
             raise UserError(f"The task table needs a CSV file as `data`, and {data} is a folder.")
         sheet, self._ignore = read_sheet(data, [settings.label]), set(map(key_of, settings.ignore))
         self._ignored = sorted(self._ignore.intersection(map(key_of, sheet.columns)))
-        sheet = sheet.only({*map(key_of, sheet.columns)} - self._ignore | {label_key}).filled_in(
+        sheet = sheet.only({*map(key_of, sheet.columns)} - self._ignore | {label_key}).labelled(
             label_key
         )
         as_text = self._categorical | (
             {label_key} if self._objective == "classification" else set()
         )
-        columns = parse_columns(sheet, as_text, DECIMAL_MARKS[settings.decimal_mark])
+        columns = parse_columns(sheet, as_text, DECIMAL_MARKS[settings.decimal_mark], label_key)
         label = next(column for column in columns if key_of(column.name) == label_key)
         if label.kind == "dates" or (label.kind == "text" and self._objective == "regression"):
             raise UserError(
@@ -59,6 +58,7 @@ class Table:
         self._classes = (
             [] if self._is_quantity else _class_names(sheet, label, rows[firsts], len(rows))
         )
+        self.remark = _remark(sheet, label, len(self._classes))
         values = torch.tensor(self._label.numbers)
         self.train = TensorDataset(cells, torch.from_numpy(own_numbers), values)
 
@@ -131,6 +131,18 @@ class Table:
         return SimpleNamespace(
             model=partial(table_model.network, agreed), prepare=prepare, **regression
         )
+
+
+def _remark(sheet: Sheet, label: Column, classes: int) -> str:
+    remarks = []
+    if dropped := np.count_nonzero(~label.given):
+        remarks.append(f"{dropped:,} rows are left out, since their label says that it is missing")
+    spellings = sheet.columns[label.name].filter(label.given).unique() if classes else ()
+    if (merged := len({key_of(text.as_py()) for text in spellings}) - classes) > 0:
+        remarks.append(
+            f"{merged} labels are another's number, as 1.10 is 1.1, and count as that class"
+        )
+    return "; ".join(remarks)
 
 
 def _class_names(sheet: Sheet, label: Column, examples: np.ndarray, rows: int) -> list[str]:

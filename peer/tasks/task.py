@@ -6,7 +6,7 @@ import importlib.util
 import json
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -102,8 +102,9 @@ class Task:
             self._classes = _classes_of(dataset)
         return dataset
 
-    def collate(self, samples: list[Any]) -> Batch:
-        return getattr(self._module, "collate", default_collate)(samples)
+    @property
+    def collate(self) -> Callable[[list[Any]], Batch]:
+        return getattr(self._module, "collate", default_collate)
 
     def prepare(self, batch: Batch, training: bool) -> Batch:
         return self._module.prepare(batch, training) if hasattr(self._module, "prepare") else batch
