@@ -9,7 +9,9 @@ import sys
 import pytest
 from PIL import Image
 
+from benchmarks.fleet import RWPEER
 from orchestrator.cli.settings_options import load_settings
+from orchestrator.launcher import reserve_port
 from peer.folder import PeerFolder
 from tests.helpers import contents, rwpeer
 
@@ -102,7 +104,16 @@ def test_a_peer_that_cannot_serve_or_answer_says_why(tmp_path):
         assert "keys in" in rwpeer(command, peer, status=2).stderr
 
 
-def test_only_training_imports_torch():
-    modules = "orchestrator.cli.main, orchestrator.provisioning, peer.transport.channels"
-    code = f"import sys, {modules}; print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+def test_only_training_imports_torch(tmp_path):
+    port = reserve_port()  # which refuses connections
+    (tmp_path / "h").write_text(f"a 127.0.0.1:{port.getsockname()[1]}")
+    for command in (
+        "--help",
+        "topology",
+        "init net --task table --data t --label y --hosts h",
+        "status net/a",
+    ):
+        arguments = [sys.executable, "-X", "importtime", RWPEER, *command.split()]
+        imports = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True).stderr
+        assert "orchestrator.cli.main" in imports and "torch" not in imports
+    assert "a does not answer" in imports

@@ -107,7 +107,7 @@ def main(
     per_round: int = 2,
     epochs: int = 1,
     batch_size: int = 64,
-    learning_rate: float = 0.1,
+    learning_rate: float = 0.25,
     validate: bool = False,
 ) -> None:
     """`--validate` tests on held-out training images, for choosing the settings."""

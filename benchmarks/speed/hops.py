@@ -19,7 +19,7 @@ from benchmarks.speed.rows import TASKS, Row, duration, in_turns
 from benchmarks.tasks import sized
 
 # Megabytes, then hops in each round, and rounds.
-_SIZES = {1: (400, 3), 45: (20, 2), 500: (5, 1)}
+_SIZES = {1: (400, 2), 45: (20, 1), 500: (5, 1)}
 _WARM_UP_HOPS = 4
 _SAMPLE_S = 0.002
 
