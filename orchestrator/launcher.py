@@ -21,6 +21,7 @@ from orchestrator.provisioning import LOOPBACK, write_configs, write_keys
 from orchestrator.run_folder import PEERS_FOLDER
 from peer.errors import RunError, UserError
 from peer.folder import PeerFolder
+from peer.learning.memory import release_working_memory
 
 _REFRESH_S = 0.2
 _PATIENCE_TIMEOUTS = 6
@@ -72,6 +73,7 @@ class _Launcher:
         )
 
     def run(self) -> Outcome:
+        release_working_memory()
         gc.freeze()  # or each child's collector would write to, and so copy, the shared pages
         for peer in range(len(self._folders)):
             self._start(peer)

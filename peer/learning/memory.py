@@ -5,7 +5,7 @@ import platform
 
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -13,8 +13,8 @@ def tune_allocator() -> None:
     """Call before any thread starts."""
     if _GLIBC:
         # By default every activation is mapped and zeroed anew: a quarter of a step's time.
-        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        _GLIBC.mallopt(_M_MMAP_MAX, 0)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, -1)  # never
         # A thread's own heap would shrink whatever the thresholds.
         _GLIBC.mallopt(_M_ARENA_MAX, 1)
 
