@@ -54,14 +54,14 @@ def idle_memory(cifar: Path) -> Iterator[Row]:
 
 
 async def _idle_bytes(cifar: Path, peers: int) -> int:
-    """Of `rwpeer serve`, after visits and hops between it and a neighbour."""
+    """Of `rwpeer serve`, after visits, hops to a neighbour, and testing the final model."""
     settings = {"task": "cifar10", "data": str(cifar / "cifar10"), "updates": 40, "local_steps": 10}
     with (
         tempfile.TemporaryDirectory() as root,
         Fleet(Path(root, "net"), peers, quorum=0, start_timeout_s=20, **settings) as fleet,
     ):
         fleet.start(*range(min(2, peers)))
-        await fleet.finished(timeout_s=300)
+        await fleet.until(0, lambda s: len(s["metrics"]["peers"]) == len(fleet.processes), 600)
         await asyncio.sleep(_IDLE_S)
         return max(psutil.Process(p.pid).memory_info().rss for p in fleet.processes.values())
 
