@@ -107,5 +107,5 @@ class VisitRunner:
 
 
 def _are_same(one: Visit, other: Visit) -> bool:
-    same_bytes = one.copy.weights is other.copy.weights and one.local_state is other.local_state
-    return same_bytes and (one.copy.journey, one.steps) == (other.copy.journey, other.steps)
+    same_start = one.copy.is_same(other.copy) and one.local_state is other.local_state
+    return same_start and one.steps == other.steps

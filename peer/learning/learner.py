@@ -88,7 +88,7 @@ class Learner:
     ) -> Score:
         """On what that peer keeps for testing, or on all such data. `exact` takes no fast path."""
         with self._blamed("testing the model failed: "):
-            if not len(samples := self.data.test if peer is None else self.data.testing(peer)):
+            if not len(samples := self.data.testing(peer)):
                 return Score()
             trainer = self._fitting_trainer(copy.schema)
             return Score.of(len(samples), trainer.test(samples, copy.weights, progress, exact))
@@ -97,7 +97,7 @@ class Learner:
         """Finds a mistake in the task's test code before the training, not after it."""
         if self.task.has_test_data and not len(self.data.test):
             raise UserError("The test data is empty.")
-        if len(samples := self.data.test if peer is None else self.data.testing(peer)):
+        if len(samples := self.data.testing(peer)):
             try:
                 self.trainer(schema).try_testing(samples)
             except Exception as error:

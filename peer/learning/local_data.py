@@ -48,9 +48,9 @@ class LocalData:
             self._training[peer] = self._samples(self._loader, self._parts[peer][0])
         return self._training[peer]
 
-    def testing(self, peer: int) -> Samples:
-        """What that peer tests the final model on."""
-        if self.holds_out or not self._task.has_test_data:
+    def testing(self, peer: int | None) -> Samples:
+        """What that peer tests the final model on; without a peer, `test`."""
+        if peer is not None and (self.holds_out or not self._task.has_test_data):
             return self._samples(self._loader, self._parts[peer][1])
         return self.test
 

@@ -128,6 +128,10 @@ class Copy(NamedTuple):
     grain: bytes = b""  # how coarsely the codec may round each tensor
     schema: bytes = b""  # JSON: the classes, columns and scaling that the model was built for
 
+    def is_same(self, other: "Copy") -> bool:
+        """Without comparing the weights' bytes, which may be gigabytes."""
+        return self.weights is other.weights and self.journey == other.journey
+
 
 class Claim(NamedTuple):
     """`peer`, in this life of its process, has a copy at least as new as `stamp`."""

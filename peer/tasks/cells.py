@@ -87,7 +87,7 @@ def _parse(sheet: Sheet, name: str, may_mix: bool, mark: str, is_label: bool) ->
 def _numbers(text: Any, mark: str) -> NDArray[np.float64]:
     """NaN for what is no number."""
     try:
-        if mark == ".":  # the common case, at twenty times the speed
+        if mark == ".":  # the common case, without the patterns
             return _finite(pc.if_else(pc.equal(text, ""), None, text))
     except pa.ArrowInvalid:
         pass

@@ -1,6 +1,5 @@
 """CIFAR's images (Krizhevsky, 2009), from torchvision's files or folders, and their batches."""
 
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 from peer.errors import UserError
 from peer.tasks.downloads import DOWNLOADS, download
+from peer.tasks.pixels import standardized
 
 _SIDE = 32
 _SHIFT = 4
@@ -24,15 +24,7 @@ def prepare(batch: list[Tensor], training: bool) -> list[Tensor]:
     pixels, labels = batch
     if training:
         pixels = _crop_and_flip(pixels)
-    mean, deviation = _statistics_of_a_row(pixels.device)
-    rows = pixels.flatten(2).float().sub_(mean).div_(deviation)
-    return [rows.view(pixels.shape).permute(0, 3, 1, 2), labels]
-
-
-@cache
-def _statistics_of_a_row(device: torch.device) -> Tensor:
-    """Three values at a time would leave the processor's vectors empty."""
-    return torch.tensor([_MEAN * _SIDE, _DEVIATION * _SIDE], device=device)
+    return [standardized(pixels, _MEAN, _DEVIATION), labels]
 
 
 def _crop_and_flip(pixels: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import redirect_stdout
-from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from peer.errors import UserError, suggest
 from peer.settings import MAX_IMAGE_SIZE
 from peer.tasks.names import Classes, Message, Name
+from peer.tasks.pixels import Colour, standardized
 
 
 class ImagesSchema(Message):
@@ -23,8 +23,8 @@ class ImagesSchema(Message):
     model: Name
     image_size: int = Field(ge=1, le=MAX_IMAGE_SIZE)
     # ImageNet's, for values from 0 to 1.
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    deviation: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    mean: Colour = (0.485, 0.456, 0.406)
+    deviation: Colour = (0.229, 0.224, 0.225)
 
 
 def loaded_side(image_size: int) -> int:
@@ -42,16 +42,7 @@ def inputs_of(pixels: Tensor, schema: ImagesSchema, training: bool) -> Tensor:
             pixels, corners or [[margin // 2] * 2] * len(pixels), strict=True
         )
     ]
-    mean, deviation = _row_statistics(schema.mean * size, schema.deviation * size, pixels.device)
-    rows = torch.stack(crops).flatten(2).float().sub_(mean).div_(deviation)
-    return rows.view(-1, size, size, 3).permute(0, 3, 1, 2)
-
-
-@cache
-def _row_statistics(
-    mean: tuple[float, ...], deviation: tuple[float, ...], device: torch.device
-) -> Tensor:
-    return 255 * torch.tensor([mean, deviation], device=device)
+    return standardized(torch.stack(crops), schema.mean, schema.deviation, unit=255)
 
 
 def network(schema: ImagesSchema, weights: Path | str = "none", freeze: bool = False) -> nn.Module:

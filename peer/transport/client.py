@@ -143,7 +143,7 @@ class Link:
     def hand_off(self, copy: Copy) -> Awaitable[tuple[Receipt, int]]:
         """The outcome, and how many bytes of payload were sent."""
         ahead, self._coding = self._coding, None
-        if ahead and ahead.copy.weights is copy.weights and ahead.copy.journey == copy.journey:
+        if ahead and ahead.copy.is_same(copy):
             return self._hand_off(ahead)
         return self._hand_off(self._code(copy))
 
