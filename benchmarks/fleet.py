@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
@@ -14,11 +13,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from orchestrator.launcher import reserve_port
-from orchestrator.provisioning import LOOPBACK, init_network
+from orchestrator.provisioning import init_network
+from peer.addresses import LOOPBACK
 from peer.errors import RunError
+from peer.folder import PeerFolder
 from peer.protocol.status import Status
 from peer.settings import parse_settings
-from peer.transport.channels import ask_status
+from peer.transport.remote import ask_status
 
 RWPEER = str(Path(sys.executable).with_name("rwpeer"))
 _VISIT_LINE = re.compile(r"^(\S+ \S+) \S+ INFO trained to (\d+) of", re.MULTILINE)
@@ -34,17 +35,23 @@ class LoggedVisit(NamedTuple):
 class Fleet(ExitStack):
     def __init__(self, root: Path, peers: int, **settings: Any) -> None:
         super().__init__()
-        ports: list[socket.socket] = [self.enter_context(reserve_port()) for _ in range(peers)]
-        self.addresses = [f"{LOOPBACK}:{port.getsockname()[1]}" for port in ports]
+        self.addresses = [self.spare_address() for _ in range(peers)]
         hosts = {f"peer-{peer}": address for peer, address in enumerate(self.addresses)}
         self.folders = init_network(root, parse_settings(settings), hosts, base_port=0)
-        self.everyone = range(peers)
+        self.root = root
         self.command = [RWPEER, "serve"]
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
         self.callback(lambda: self.kill(*self.processes))
 
     def __enter__(self) -> Self:
         return self
+
+    @property
+    def everyone(self) -> range:
+        return range(len(self.folders))
+
+    def spare_address(self) -> str:
+        return f"{LOOPBACK}:{self.enter_context(reserve_port()).getsockname()[1]}"
 
     def start(self, *peers: int, environment: dict[str, str] | None = None) -> None:
         for peer in peers or self.everyone:
@@ -97,7 +104,7 @@ class Fleet(ExitStack):
 
     async def status(self, peer: int) -> Status | None:
         try:
-            return await ask_status(self.folders[peer])
+            return await ask_status(PeerFolder.open(self.folders[peer].path))
         except RunError:
             return None
 

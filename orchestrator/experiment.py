@@ -7,15 +7,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from orchestrator import run_folder as files
-from orchestrator.journal import Display, Journal, Record, Tally, evaluation_fields
+from orchestrator.journal import Display, Journal, Tally
 from orchestrator.run_folder import RunFolder
+from orchestrator.watching.tensorboard import Curves
 from peer.disk import write_durably
 from peer.errors import RunError, UserError
-from peer.export import export_model
+from peer.export import model_file
+from peer.history import Record
 from peer.learning.learner import Learner, VisitError
 from peer.learning.memory import tune_allocator
 from peer.protocol.status import Metrics, metrics_of
 from peer.protocol.values import Copy, Score
+from peer.records import evaluation_fields
 from peer.tasks.task import Task
 from peer.wire.objects import OBJECTS
 
@@ -29,7 +32,8 @@ class Outcome(NamedTuple):
 class Experiment:
     """Creating one loads the task, and writes nothing."""
 
-    def __init__(self, folder: RunFolder, display: Display) -> None:
+    def __init__(self, folder: RunFolder, display: Display, curves: Curves | None = None) -> None:
+        self._curves = curves
         tune_allocator()
         self.folder, self.plan, self._display = folder, folder.plan, display
         settings = self.plan.settings
@@ -72,6 +76,8 @@ class Experiment:
         if lines := _metric_lines(records):
             with (self.folder.path / files.METRICS_FILE).open("ab") as metrics:
                 metrics.write(lines)
+        if self._curves:
+            self._curves.add(records)
         self._display(self.tally)
 
     def _write_metrics(self, records: list[Record]) -> None:
@@ -94,7 +100,9 @@ class Experiment:
         path, (journey, weights, _, schema) = self.folder.path, outcome.final
         state = self.learner.trainer(schema).state
         seconds, updates = self.journal.seconds, journey.stamp.updates
-        export_model(outcome.final, state.layout, state.frozen(), path / files.MODEL_FILE)
+        write_durably(
+            path / files.MODEL_FILE, model_file(outcome.final, state.layout, state.frozen())
+        )
         figures, metrics = self._test(outcome)
         counts = {"updates": updates, "hops": journey.hops, "bytes_sent": journey.bytes_sent}
         if figures:
@@ -144,4 +152,4 @@ def _metric_lines(records: list[Record]) -> bytes:
         for record in records
         if record["kind"] in ("visit", "evaluation")
     }
-    return "".join(json.dumps(record) + "\n" for record in latest.values()).encode()
+    return files.as_lines(latest.values())

@@ -6,19 +6,12 @@ resumed run. metrics.jsonl and the progress display are made from it.
 
 import contextlib
 import json
-import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from peer.learning.learner import Learner, VisitError
-from peer.learning.trainer import Progress, Trained
-from peer.protocol.events import Visit
-from peer.protocol.values import Copy, Score
-
-Record = dict[str, Any]
+from peer.history import Record
 
 
 class Journal:
@@ -48,43 +41,6 @@ class Journal:
             with contextlib.suppress(ValueError):
                 records.append(json.loads(line))
         return records
-
-
-def evaluation_fields(score: Score) -> dict[str, float | None]:
-    return {"test_loss": None} | {f"test_{name}": mean for name, mean in score.means}
-
-
-def recorded_visit(
-    learner: Learner, journal: Journal, peer: int, name: str, visit: Visit, progress: Progress
-) -> Trained:
-    """The holder tests the model too: another process would fight it for the cores."""
-    journey, settings = visit.copy.journey, learner.settings
-    before, after = journey.stamp.updates, journey.stamp.updates + visit.steps
-
-    def counted() -> None:
-        journal.write("update")
-        progress()
-
-    try:
-        trained = learner.visit(peer, visit, counted)
-    except VisitError as error:
-        if error.traceback:
-            journal.write("traceback", peer=name, text=error.traceback)
-        raise
-    where = {"updates": after, "hops": journey.hops, "bytes_sent": journey.bytes_sent}
-    marks = [updates * settings.evaluations // settings.updates for updates in (before, after)]
-    due = marks[0] < marks[1] and after < settings.updates
-    score, copy = Score(), Copy(journey, trained.weights, schema=trained.schema)
-    with contextlib.suppress(VisitError):  # the training is sound; the last test will report it
-        score = learner.score(copy, None, progress, exact=False) if due else score
-    loss = trained.loss if math.isfinite(trained.loss) else None  # JSON has no NaN
-    journal.write("visit", peer=name, turn=journey.turn, **where, train_loss=loss)
-    if score.samples:
-        journal.write("evaluation", **where, **evaluation_fields(score))
-    if journey.visits[peer] == 0 and (path := learner.trainer(trained.schema).path):
-        precision = str(path.precision).removeprefix("torch.")
-        journal.write("path", precision=precision, layout=path.layout, threads=path.threads)
-    return trained
 
 
 @dataclass

@@ -14,13 +14,16 @@ from contextlib import ExitStack
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
+from orchestrator.certificates import Authority
 from orchestrator.experiment import Experiment, Outcome
-from orchestrator.journal import Record
 from orchestrator.local_peer import LOG_FILE, run_local_peer
-from orchestrator.provisioning import LOOPBACK, write_configs, write_keys
+from orchestrator.provisioning import members_of, write_configs, write_keys
 from orchestrator.run_folder import PEERS_FOLDER
+from peer.addresses import LOOPBACK
+from peer.charter import Charter
 from peer.errors import RunError, UserError
 from peer.folder import PeerFolder
+from peer.history import Record
 from peer.learning.memory import release_working_memory
 
 _REFRESH_S = 0.2
@@ -51,10 +54,12 @@ def _provision(experiment: Experiment, ports: list[socket.socket]) -> list[PeerF
     if not root.exists():
         unfinished = root.with_name(f".{PEERS_FOLDER}.tmp")
         shutil.rmtree(unfinished, ignore_errors=True)
-        write_keys(unfinished, run, plan.graph.names)
+        write_keys(unfinished, Authority.create(run), plan.graph.names)
         unfinished.rename(root)
     addresses = [f"{LOOPBACK}:{port.getsockname()[1]}" for port in ports]
-    return write_configs(root, run, plan.settings, plan.graph, addresses)
+    return write_configs(
+        root, Charter(run=run, settings=plan.settings, members=members_of(plan.graph, addresses))
+    )
 
 
 class _Launcher:

@@ -8,17 +8,17 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from orchestrator.journal import Journal, recorded_visit
-from peer.daemon import Daemon
+from orchestrator.journal import Journal
+from peer.daemon import Daemon, Supervision
 from peer.errors import UserError
 from peer.folder import PeerFolder
+from peer.host import Host
 from peer.learning.learner import Learner
-from peer.protocol import events as ev
+from peer.logs import log_as
 from peer.protocol.node import Node
 from peer.protocol.status import state_of, status_of
 from peer.protocol.values import Rules
-from peer.serve import lock_folder, log_as
-from peer.visits import VisitRunner
+from peer.serve import lock_folder
 
 LOG_FILE = "daemon.log"
 
@@ -55,13 +55,10 @@ async def _serve(
 ) -> None:
     told: object = None
 
-    def observe(node: Node, effects: list[ev.Effect]) -> None:
+    def observe(node: Node) -> None:
         nonlocal told
         if lifeline.poll():
             os._exit(0)
-        for effect in effects:
-            if isinstance(effect, ev.Send) and effect.copy.journey.stamp.final:
-                journal.write("final_sent", size_bytes=len(effect.copy.weights))
         final = node.stamp if node.stamp.final else None
         begun = node.membership.roll_call > 0 or node.membership.lead.stamp.final
         state = state_of(node) if begun else "waiting"
@@ -69,7 +66,5 @@ async def _serve(
             journal.write("status", final=final, **dict(status_of(node), state=state, schema=None))
 
     asyncio.get_running_loop().add_reader(lifeline.fileno(), os._exit, 0)
-    visits = VisitRunner(partial(recorded_visit, learner, journal, folder.me, folder.config.name))
-    daemon = Daemon(folder, learner, visits, rules, observe, tests_final=False)
-    await daemon.start()
-    await daemon.wait_until_ended()
+    supervision = Supervision(rules, observe, journal.write)
+    await Host(folder, partial(Daemon, learner=learner, supervision=supervision)).run()

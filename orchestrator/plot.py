@@ -12,6 +12,16 @@ _MAX_LABELLED = 40
 _SUFFIXES = (".png", ".svg", ".pdf")
 
 
+def positions(graph: Graph, kind: str) -> dict[int, list[float]]:
+    """Of the members, from −1 to 1."""
+    shape = nx.from_dict_of_lists({peer: graph.neighbours[peer] for peer in sorted(graph.members)})
+    on_circle = kind in ("ring", "exponential", "chord", "complete") or not 3 < len(shape) <= 300
+    places = nx.circular_layout(shape) if on_circle else nx.kamada_kawai_layout(shape)
+    return {
+        peer: [round(float(axis), 4) for axis in places[peer]] for peer in sorted(graph.members)
+    }
+
+
 def plot_graph(graph: Graph, kind: str, second_eigenvalue: float, path: Path) -> None:
     if path.suffix.lower() not in _SUFFIXES:
         raise UserError(f"Cannot draw into {path}: use one of {', '.join(_SUFFIXES)}.")
@@ -24,13 +34,12 @@ def plot_graph(graph: Graph, kind: str, second_eigenvalue: float, path: Path) ->
     )
     labelled = len(graph) <= _MAX_LABELLED
     labels = [name.removeprefix("peer-") for name in graph.names]
-    on_circle = kind in ("ring", "exponential", "chord", "complete") or len(graph) > 300
     figure = Figure(figsize=(11, 5.2), layout="constrained")
     figure.suptitle(f"{kind}, {len(graph)} peers: λ = {second_eigenvalue:.4f}", parse_math=False)
     left, right = figure.subplots(1, 2)
     nx.draw_networkx(
         shape,
-        nx.circular_layout(shape) if on_circle else nx.kamada_kawai_layout(shape),
+        positions(graph, kind),
         ax=left,
         arrows=graph.directed and labelled,
         labels=dict(enumerate(labels)),

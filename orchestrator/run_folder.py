@@ -4,7 +4,7 @@ import hashlib
 import json
 import platform
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -148,6 +148,10 @@ def _read(path: Path) -> dict[str, Any]:
     if found != RUN_FORMAT:
         raise UserError(f"{path} is in format {found}, and this rwpeer reads format {RUN_FORMAT}.")
     return content
+
+
+def as_lines(records: Iterable[dict[str, Any]]) -> bytes:
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
 
 
 def versions() -> dict[str, str]:

@@ -5,7 +5,6 @@ from functools import partial
 
 from orchestrator.checkpoint import Checkpoint, Position
 from orchestrator.experiment import Experiment, Outcome
-from orchestrator.journal import recorded_visit
 from orchestrator.run_folder import CHECKPOINT_FOLDER
 from orchestrator.virtual.disk import VirtualDisk
 from orchestrator.virtual.network import Carrier, VirtualNetwork
@@ -17,6 +16,7 @@ from peer.protocol.node import Node
 from peer.protocol.status import status_of
 from peer.protocol.values import Copy
 from peer.protocol.walks import next_peer
+from peer.records import Visitor, recorded_visit
 from peer.wire.codec import LacksBaseError
 
 _PATIENCE_TIMEOUTS = 100
@@ -28,9 +28,9 @@ def simulate(experiment: Experiment) -> Outcome:
 
 
 def _visit(experiment: Experiment, peer: int, visit: ev.Visit) -> Trained:
-    name = experiment.plan.graph.names[peer]
+    visitor = Visitor(experiment.plan.graph.names[peer], peer, peer, None)
     trained = recorded_visit(
-        experiment.learner, experiment.journal, peer, name, visit, lambda: None
+        experiment.learner, experiment.journal.write, visitor, visit, lambda: None
     )
     experiment.catch_up()
     return trained

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from peer.errors import UserError
+from peer.folder import OPERATOR
 from peer.text_files import read_text
 
-OPERATOR = "operator"
 _NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?")
 _FIELD = re.compile(r"""[^\s,;|"']+""")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")

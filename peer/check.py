@@ -12,9 +12,10 @@ import grpc
 from peer.disk import replace_durably
 from peer.errors import RunError, UserError
 from peer.folder import PeerFolder
+from peer.live_folder import LiveFolder
 from peer.protocol.events import Visit
 from peer.protocol.values import Copy, Journey
-from peer.serve import check_port, lock_folder
+from peer.serve import check_port, load_learner, lock_folder
 
 if TYPE_CHECKING:
     from peer.learning.learner import Learner
@@ -34,15 +35,11 @@ def check(path: Path) -> Iterator[Finding]:
     folder.keys()
     yield Finding("keys", "they match, and come from this network's authority")
     yield _tried("port", lambda: _port(folder))
-    from peer.learning.learner import Learner
-    from peer.tasks.task import Task
-
-    settings = folder.config.settings
-    learner = Learner(Task(settings, path), settings, len(folder.graph))
+    learner = load_learner(folder)
     yield _tried("data", lambda: _data(folder, learner))
     descriptions: list[bytes] = []
     yield from asyncio.run(_neighbours(folder, learner, descriptions))
-    if learner.data.shard_sizes[folder.me]:
+    if learner.data.shard_sizes[folder.shard]:
         yield _tried("update", lambda: _update(folder, learner, descriptions))
 
 
@@ -67,10 +64,10 @@ def _port(folder: PeerFolder) -> str:
 
 
 def _data(folder: PeerFolder, learner: "Learner") -> str:
-    if not (samples := learner.data.shard_sizes[folder.me]):
+    if not (samples := learner.data.shard_sizes[folder.shard]):
         return "none, so this peer will only relay the model"
     remark = learner.task.surveyed and learner.task.surveyed.remark
-    held = len(learner.data.testing(folder.me))
+    held = len(learner.data.testing(folder.shard))
     return f"{samples:,} samples to train on and {held:,} to test on" + (
         f"; {remark}" if remark else ""
     )
@@ -87,7 +84,7 @@ async def _neighbours(
     async def call(peer: int) -> Finding:
         member = folder.config.members[peer]
         try:
-            descriptions.append(await Surveyor(folder, terms, None).ask(peer, {}))
+            descriptions.append(await Surveyor(LiveFolder(folder), terms, None).ask(peer, {}))
         except grpc.aio.AioRpcError as error:
             if "connection refused" in (error.details() or "").lower():
                 return Finding(
@@ -115,11 +112,11 @@ def _update(folder: PeerFolder, learner: "Learner", descriptions: list[bytes]) -
             return f"not tried, until more hosts add their data to this: {error}"
     start = Copy(Journey.start(len(folder.graph)), b"", schema=schema)
     try:
-        trained = learner.visit(folder.me, Visit(0, start, b"", steps=1))
+        trained = learner.visit(folder.shard, Visit(0, start, b"", steps=1))
         began_s = time.perf_counter()  # the first has warmed up
-        learner.visit(folder.me, Visit(0, start, b"", steps=1))
+        learner.visit(folder.shard, Visit(0, start, b"", steps=1))
         taken_s = time.perf_counter() - began_s
-        learner.try_testing(trained.schema, folder.me)
+        learner.try_testing(trained.schema, folder.shard)
     except VisitError as error:
         raise UserError(f"{error}{error.traceback}") from None
     device, size_mb = learner.hardware.device, len(trained.weights) / 1e6

@@ -3,35 +3,44 @@
 import asyncio
 import contextlib
 import itertools
-import json
 import logging
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from peer.errors import RunError, UserError
-from peer.folder import STATE_FOLDER, PeerFolder
+from peer.chores import Chores
+from peer.errors import UserError
+from peer.folder import PeerFolder
+from peer.history import History
 from peer.learning.learner import Learner, VisitError
 from peer.learning.trainer import Trained
+from peer.live_folder import LiveFolder
 from peer.protocol import events as ev
 from peer.protocol.node import Node
 from peer.protocol.status import Status, state_of, status_of
-from peer.protocol.values import Copy, Heartbeat, Journey, Receipt, Rules, Score, Stamp, Verdict
+from peer.protocol.values import Copy, Heartbeat, Journey, Receipt, Rules, Stamp, Verdict
+from peer.records import Visitor, Write, recorded_visit
 from peer.transport.client import Caller, Link
+from peer.transport.courier import Courier
 from peer.transport.messages import Decoder, printable
-from peer.transport.server import Servicer, start_server
+from peer.transport.server import Servicer
 from peer.transport.survey import Surveyor
 from peer.transport.terms import Terms
 from peer.visits import VisitRunner
-from peer.wire.codec import Codec
-from peer.wire.layout import BadPayloadError, Layout
+from peer.wire.layout import Layout
 
-Observer = Callable[[Node, list[ev.Effect]], None]
 _LEAVE_S = 6.0
 _GOODBYE_S = 1.0
-_SURVEY_ATTEMPTS = 4
 _log = logging.getLogger(__name__)
+
+
+class Supervision(NamedTuple):
+    """By `rwpeer run`, which sees all the data and tests the final model itself."""
+
+    rules: Rules
+    observe: Callable[[Node], None]  # each step, before its effects are carried out
+    write: Write
 
 
 def terms_of(folder: PeerFolder, learner: Learner) -> Terms:
@@ -39,27 +48,34 @@ def terms_of(folder: PeerFolder, learner: Learner) -> Terms:
 
 
 class Daemon:
+    """For one run."""
+
     def __init__(
         self,
-        folder: PeerFolder,
+        folder: LiveFolder,
+        courier: Courier,
+        history: History,
         learner: Learner,
-        visits: VisitRunner | None = None,
-        rules: Rules | None = None,
-        observe: Observer = lambda node, effects: None,
-        tests_final: bool = True,
+        supervision: Supervision | None = None,
     ) -> None:
-        """`observe` sees each step before its effects are carried out."""
-        self._folder, self._learner, self._observe = folder, learner, observe
-        self._visits = visits or VisitRunner(partial(learner.visit, folder.me))
-        self._rules = rules or folder.config.settings.rules
-        self._names, self._store = folder.graph.names, folder.store
-        self._terms = terms_of(folder, learner)
-        self._surveyor = Surveyor(folder, self._terms, learner.task.surveyed)
-        decoder = Decoder(len(self._names), self._rules.updates)
-        self._codecs = learner.codecs(folder.disk)
-        self._caller = Caller(
-            folder.keys(), self._terms, decoder, self._codecs, self._rules.failure_timeout_s
+        self._folder, self._learner, self._history = folder.now, learner, history
+        self._supervision, self._loop = supervision, asyncio.get_running_loop()
+        self._ended: asyncio.Future[None] = self._loop.create_future()
+        name, me, shard = folder.now.config.name, folder.now.me, folder.now.shard
+        rules = supervision.rules if supervision else folder.now.rules
+        visitor = Visitor(name, me, shard, None if supervision else shard)
+        self._visits = VisitRunner(partial(recorded_visit, learner, self._record, visitor))
+        self._store, self._codecs = folder.now.store, learner.codecs(folder.now.disk)
+        terms, decoder = (
+            terms_of(folder.now, learner),
+            Decoder(len(folder.now.graph), rules.updates),
         )
+        self._caller = Caller(
+            folder, courier, terms, decoder, self._codecs, rules.failure_timeout_s
+        )
+        surveyor = Surveyor(folder, terms, learner.task.surveyed)
+        self._chores = Chores(learner, self._visits, self._codecs, surveyor, self._dispatch)
+        self.servicer = Servicer(self._caller, surveyor, self._chores.adopt, self)
         self._links: dict[int, Link] = {}
         self._tickets = itertools.count()
         self._offers: dict[int, asyncio.Future[Receipt]] = {}
@@ -68,26 +84,37 @@ class Daemon:
         self._timer: asyncio.TimerHandle | None = None
         self._final_sha256: tuple[Journey, str] | None = None
         self._logged_state = ""
-        self._tests_final = tests_final
         self._tested: Stamp | None = None
+        saved, self._damage = self._restore()
+        samples, entropy = learner.data.shard_sizes[shard], secrets.randbits(64)
+        self._node = Node(folder.now.graph, me, rules, samples, saved, entropy, self._loop.time())
 
-    async def start(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._ended: asyncio.Future[None] = self._loop.create_future()
-        saved, damage = self._restore()
-        graph, me = self._folder.graph, self._folder.me
-        samples, entropy = self._learner.data.shard_sizes[me], secrets.randbits(64)
-        self._node = Node(graph, me, self._rules, samples, saved, entropy, self._loop.time())
-        servicer = Servicer(self._folder, self._terms, self._codecs, self._surveyor, self)
-        self._server = await start_server(self._folder, servicer)
-        _log.info("listening on %s at %d updates", self._folder.config.listen, self._node.stamp[0])
-        self._dispatch(ev.Noticed("damage", damage))
+    def start(self) -> None:
+        """Once the server listens."""
+        self._dispatch(ev.Noticed("damage", self._damage))
         if surveyed := self._learner.task.surveyed:
             self._dispatch(ev.Noticed("data", surveyed.remark))
 
+    def amend(self, folder: PeerFolder) -> None:
+        """The run and the members' numbers stay."""
+        was_member, self._folder = self._folder.is_member, folder
+        self._caller.terms.amend(folder)
+        self._caller.decoder.amend(len(folder.graph))
+        self._dispatch(ev.Amended(folder.graph, folder.config.stopped))
+        for peer, link in list(self._links.items()):
+            link.amend(folder.config.members[peer])
+        if was_member and not folder.is_member:
+            # The links that close the gap come up first, or the two sides would each walk.
+            wait_s = self._node.rules.failure_timeout_s / 2
+            self._loop.call_later(wait_s, self._dispatch, ev.Leave(after_visit=True))
+
+    def redial(self) -> None:
+        for link in self._links.values():
+            link.redial()
+
     def leave(self) -> None:
         """Hands on what this peer holds, if that can be done in time, and ends."""
-        self._loop.call_later(_LEAVE_S, self._end)
+        self._loop.call_later(_LEAVE_S, self.end)
         self._dispatch(ev.Leave())
 
     async def wait_until_ended(self) -> None:
@@ -101,7 +128,6 @@ class Daemon:
                 task.cancel()
             for link in self._links.values():
                 link.disconnect()
-            await self._server.stop(None)
 
     def _restore(self) -> tuple[ev.Store, str]:
         saved = self._store.load()
@@ -110,12 +136,13 @@ class Daemon:
         if saved.copy is not None and saved.layout != layout.json:
             raise UserError(
                 f"The task's model has {layout}, but the model in "
-                f"{self._folder.path / STATE_FOLDER} has {Layout.from_json(saved.layout)}."
+                f"{self._folder.state_path} has {Layout.from_json(saved.layout)}."
             )
         for name in saved.damaged:
             self._store.set_aside(name)
         damage = "; ".join(
-            f"{STATE_FOLDER}/{n} was damaged, and is set aside" for n in saved.damaged
+            f"{self._folder.state_path.name}/{n} was damaged, and is set aside"
+            for n in saved.damaged
         )
         if damage:
             _log.warning("%s", damage)
@@ -133,27 +160,13 @@ class Daemon:
         return answer
 
     def status(self) -> Status:
-        if state_of(self._node) != "finished":
-            return status_of(self._node)
-        journey, weights, _, schema = self._node.copy
-        if self._final_sha256 is None or self._final_sha256[0] != journey:
-            self._final_sha256 = (journey, self._codecs.of(schema).layout.sha256(weights))
-        return status_of(self._node, self._final_sha256[1])
-
-    async def adopt(self, schema: bytes, schema_checksum: bytes) -> Codec:
-        try:
-            if not isinstance(json.loads(schema), dict):
-                raise ValueError("it is no object")
-            codec = await self._visits.between_visits(lambda _: self._codecs.of(schema))
-        except Exception as error:
-            trouble = f"it cannot build the model for the agreed schema: {error}"
-        else:
-            differs = codec.schema_checksum != schema_checksum
-            trouble = f"it builds another model than the sender: {codec.layout}" * differs
-        self._dispatch(ev.Noticed("schema", printable(trouble)))
-        if trouble:
-            raise BadPayloadError(printable(trouble))
-        return codec
+        config, sha256 = self._folder.config, None
+        if state_of(self._node) == "finished":
+            journey, weights, _, schema = self._node.copy
+            if self._final_sha256 is None or self._final_sha256[0] != journey:
+                self._final_sha256 = (journey, self._codecs.of(schema).layout.sha256(weights))
+            sha256 = self._final_sha256[1]
+        return status_of(self._node, sha256, config.run_number, config.edition)
 
     # Events and effects
 
@@ -162,19 +175,30 @@ class Daemon:
             return
         try:
             effects = self._node.handle(event, self._loop.time())
-            self._observe(self._node, effects)
+            if self._supervision:
+                self._supervision.observe(self._node)
             for effect in effects:
                 self._carry_out(effect)
-            if self._tests_final and self._node.stamp.final and self._tested != self._node.stamp:
+            if (
+                not self._supervision
+                and self._node.stamp.final
+                and self._tested != self._node.stamp
+            ):
                 self._tested = self._node.stamp
-                self._spawn(self._test(self._node.copy))
+                self._spawn(self._chores.test(self._node.copy, self._folder.shard))
             if (state := state_of(self._node)) != self._logged_state:
                 self._logged_state, status = state, self.status()
-                _log.info("%s at %d updates. %s", state, status["updates"], status["reason"] or "")
+                about = (status["updates"], status["reason"] or "")
+                _log.info(
+                    "%s at %d updates. %s",
+                    state,
+                    *about,
+                    extra={"event": "state", "state": state, "updates": about[0]},
+                )
         except Exception as error:
-            self._end(error)
+            self.end(error)
 
-    def _end(self, error: BaseException | None = None) -> None:
+    def end(self, error: BaseException | None = None) -> None:
         """A daemon that has met a bug ends: one that only seemed alive would hold up the walk."""
         if self._ended.done():
             return
@@ -197,27 +221,39 @@ class Daemon:
                 self._offers.pop(ticket).set_result(receipt)
             case ev.Visit():
                 if self._learner.needs_survey and not effect.copy.schema:
-                    training = asyncio.create_task(self._survey_and_visit(effect))
+                    training = asyncio.create_task(
+                        self._chores.survey_and_visit(effect, self._node)
+                    )
                 else:
                     training = self._visits.run(effect)
                 self._visit = [training, self._spawn(self._train(effect, training))]
                 self._connect_in_time(effect)
+                updates = effect.copy.journey.stamp.updates
+                self._record("arrival", peer=self._folder.config.name, updates=updates)
             case ev.CancelVisit():
                 for task in self._visit:
                     task.cancel()
             case ev.Send():
+                if effect.copy.journey.stamp.final:
+                    self._record("final_sent", size_bytes=len(effect.copy.weights))
                 self._spawn(self._send(effect, self._link(effect.receiver).hand_off(effect.copy)))
             case ev.Disconnect(peer):
-                _log.info("no link with %s", self._names[peer])
+                name = self._folder.graph.names[peer]
+                _log.info("no link with %s", name, extra={"event": "link_lost", "other": name})
                 self._link(peer).disconnect()
             case ev.Exit():
-                self._end()
+                self.end()
+
+    def _record(self, kind: str, **fields: object) -> None:
+        self._history.write(kind, **fields)
+        if self._supervision:
+            self._supervision.write(kind, **fields)
 
     def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         def forget(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             if not task.cancelled() and task.exception() is not None:
-                self._end(task.exception())
+                self.end(task.exception())
 
         task = asyncio.create_task(work)
         self._tasks.add(task)
@@ -268,32 +304,9 @@ class Daemon:
         """Shortly before the visit ends, since an idle connection is not kept for long."""
         visited = visit.copy.journey.after_visit(self._folder.me, visit.steps)
         if (receiver := self._node.likely_receiver(visited)) is not None:
-            lead_s = self._rules.failure_timeout_s / 2
+            lead_s = self._node.rules.failure_timeout_s / 2
             wait_s = self._visits.expected_s(visit) - lead_s
             self._loop.call_later(wait_s, self._link(receiver).connect)
-
-    async def _survey_and_visit(self, visit: ev.Visit) -> Trained:
-        for attempts_left in reversed(range(_SURVEY_ATTEMPTS)):
-            try:
-                schema = await self._surveyor.schema(self._node.membership.view.parents)
-                break
-            except (RunError, UserError) as error:
-                if isinstance(error, UserError) or not attempts_left:
-                    raise VisitError(str(error)) from None
-            await asyncio.sleep(self._rules.failure_timeout_s)  # a dead peer leaves the view
-        _log.info("the hosts' data gives the schema %s", printable(schema.decode()))
-        return await self._visits.run(visit._replace(copy=visit.copy._replace(schema=schema)))
-
-    async def _test(self, final: Copy) -> None:
-        try:
-            score = await self._visits.between_visits(
-                partial(self._learner.score, final, self._folder.me)
-            )
-        except VisitError as error:
-            _log.warning("%s", error, exc_info=error.__cause__)
-            self._dispatch(ev.Noticed("test", printable(str(error))))
-            score = Score()
-        self._dispatch(ev.Scored(final.journey.stamp, score))
 
     async def _train(self, visit: ev.Visit, training: Awaitable[Trained]) -> None:
         try:
@@ -303,15 +316,15 @@ class Daemon:
             self._dispatch(ev.VisitFailed(visit.ticket, printable(str(error))))
         else:
             updates = visit.copy.journey.stamp.updates + visit.steps
-            _log.info(
-                "trained to %d of %d updates, loss %.4f", updates, self._rules.updates, trained.loss
-            )
+            figures = {"updates": updates, "total": self._node.rules.updates, "loss": trained.loss}
+            text = "trained to %(updates)d of %(total)d updates, loss %(loss).4f"
+            _log.info(text, figures, extra={"event": "visit", **figures})
             self._dispatch(trained.as_event(visit))
 
     async def _send(self, send: ev.Send, sending: Awaitable[tuple[Receipt, int]]) -> None:
         receipt, size_bytes = await sending
         if receipt.verdict in (Verdict.REFUSED, Verdict.UNKNOWN):
-            _log.warning(
-                "the hand-off to %s failed: %s", self._names[send.receiver], receipt.reason
-            )
+            name = self._folder.graph.names[send.receiver]
+            extra = {"event": "hand_off_failed", "other": name}
+            _log.warning("the hand-off to %s failed: %s", name, receipt.reason, extra=extra)
         self._dispatch(ev.Sent(send.ticket, send.receiver, receipt, size_bytes))

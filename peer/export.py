@@ -6,7 +6,6 @@ from typing import Any
 
 import safetensors.torch
 
-from peer.disk import write_durably
 from peer.errors import UserError
 from peer.protocol.values import Copy
 from peer.store import Frozen
@@ -17,7 +16,7 @@ from peer.wire.tensors import unpack
 MODEL_FORMAT = 1
 
 
-def export_model(copy: Copy, layout: Layout, frozen: Frozen | None, path: Path) -> None:
+def model_file(copy: Copy, layout: Layout, frozen: Frozen | None) -> bytes:
     views = unpack(frozen.weights, Layout.from_json(frozen.layout)) if frozen else {}
     tensors = {name: view.clone() for name, view in (views | unpack(copy.weights, layout)).items()}
     about = {
@@ -27,7 +26,7 @@ def export_model(copy: Copy, layout: Layout, frozen: Frozen | None, path: Path) 
         "schema": json.loads(copy.schema or "null"),
     }
     # One key only: safetensors orders several arbitrarily, and equal models should be equal files.
-    write_durably(path, safetensors.torch.save(tensors, metadata={"rwpeer": json.dumps(about)}))
+    return safetensors.torch.save(tensors, metadata={"rwpeer": json.dumps(about)})
 
 
 def load_state(path: Path | str) -> dict[str, Any]:

@@ -1,24 +1,30 @@
 """`rwpeer serve`: checks a peer's folder, then runs its daemon until a signal ends it."""
 
 import asyncio
-import faulthandler
 import logging
+import multiprocessing
 import os
 import signal
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from filelock import FileLock, Timeout
 
+from peer.addresses import host_and_port
 from peer.errors import UserError
-from peer.folder import PeerFolder
+from peer.folder import PeerFolder, written_config
+from peer.logs import LogFormat, log_as
 
 if TYPE_CHECKING:
-    from peer.daemon import Daemon
+    from peer.host import Part
+    from peer.learning.learner import Learner
 
 LOCK_FILE = ".lock"
+_ATTEMPTS_FILE, _MAX_ATTEMPTS = ".loading", 3
+_log = logging.getLogger(__name__)
 
 
 def lock_folder(folder: Path) -> FileLock:
@@ -31,57 +37,93 @@ def lock_folder(folder: Path) -> FileLock:
     return lock
 
 
-def log_as(name: str) -> None:
-    faulthandler.enable()  # a crash in a library would otherwise leave no trace
-    logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s", force=True)
-    logging.getLogger("peer").setLevel(logging.INFO)
+def load_learner(folder: PeerFolder) -> "Learner":
+    # Imported this late so that other mistakes are reported at once.
+    from peer.learning.learner import Learner
+    from peer.learning.memory import tune_allocator
+    from peer.tasks.task import Task
+
+    tune_allocator()
+    task = Task(folder.settings, folder.path, folder.starting_weights)
+    return Learner(task, folder.settings, folder.shards)
 
 
-def serve(path: Path) -> NoReturn:
+def serve(path: Path, metrics: str | None = None, log_format: LogFormat = "text") -> NoReturn:
+    """`metrics` is the address for Prometheus."""
     folder = PeerFolder.open(path)
     with lock_folder(path):
         folder.keys()
-        check_port(folder.config.listen)
+        for address in filter(None, (folder.config.listen, metrics)):
+            check_port(address)
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # nothing is held yet
-        # Imported this late so that the mistakes above are reported at once.
-        from peer.daemon import Daemon
-        from peer.learning.learner import Learner
-        from peer.learning.memory import release_working_memory, tune_allocator
-        from peer.tasks.task import Task
-
-        tune_allocator()
-        log_as(folder.config.name)
-        settings = folder.config.settings
-        learner = Learner(Task(settings, path), settings, len(folder.graph))
-        learner.data.keep_only(folder.me)
-        release_working_memory()
-        learner.data.start_workers()
-        status = asyncio.new_event_loop().run_until_complete(_run(Daemon(folder, learner)))
+        log_as(folder.config.name, log_format)
+        part = _part_in_the_run(folder) if folder.is_member else ""
+        status = asyncio.new_event_loop().run_until_complete(_run(folder, part, metrics))
     sys.stdout.flush()
+    if status is None:
+        # A fresh process has none of the last task's modules, memory or threads, and may fork.
+        for worker in multiprocessing.active_children():
+            worker.kill()
+            worker.join()
+        os.execv(sys.executable, [sys.executable, *sys.argv])
     os._exit(status)  # a normal exit would wait for a training thread that may hang
 
 
-async def _run(daemon: "Daemon") -> int:
-    await daemon.start()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, daemon.leave)
+def _part_in_the_run(folder: PeerFolder) -> "Part":
+    """Nobody is at this host when the operator starts a run, so its failure must not end it."""
+    if folder.config.run == written_config(folder.path).run:
+        return _daemon(folder)
+    attempts = folder.path / _ATTEMPTS_FILE
     try:
-        await daemon.wait_until_ended()
+        with attempts.open("a") as marks:
+            if marks.tell() >= _MAX_ATTEMPTS:
+                return "loading the task ends the process (out of memory?)"
+            marks.write("x")
+        return _daemon(folder)
+    except (Exception, SystemExit) as error:
+        _log.error("the run cannot be loaded: %s", error, exc_info=not isinstance(error, UserError))
+        return str(error).partition("\n")[0] or repr(error)
+    finally:
+        attempts.unlink(missing_ok=True)
+
+
+def _daemon(folder: PeerFolder) -> "Part":
+    from peer.daemon import Daemon
+    from peer.learning.memory import release_working_memory
+
+    learner = load_learner(folder)
+    learner.data.keep_only(folder.shard)
+    release_working_memory()
+    learner.data.start_workers()
+    return partial(Daemon, learner=learner)
+
+
+async def _run(folder: PeerFolder, part: "Part", metrics: str | None) -> int | None:
+    """The exit status, or None to start anew."""
+    from peer.host import Host
+
+    host = Host(folder, part)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, host.leave)
+    if metrics:
+        from peer.prometheus import serve_metrics
+
+        serve_metrics(metrics, host.status, host.history)
+    try:
+        return None if await host.run() else 0
+    except UserError:
+        raise
     except Exception:
-        logging.exception("the daemon ends on an internal error")
+        _log.exception("the daemon ends on an internal error")
         return 1
-    return 0
 
 
 def check_port(listen: str) -> None:
     """gRPC would not say why it cannot listen, and only after the data has loaded."""
-    host, _, port = listen.rpartition(":")
-    host = "" if host == "[::]" else host.strip("[]")
+    host, port = host_and_port(listen)
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, int(port)), family=family).close()
-    except (ValueError, OverflowError):
-        raise UserError(f"listen = '{listen}' is not of the form host:port.") from None
+        family = socket.AF_INET6 if ":" in host and host != "::" else socket.AF_INET
+        socket.create_server(("" if host == "::" else host, port), family=family).close()
     except OSError as error:
         cause = str(error.strerror).partition(" (")[0]
         raise UserError(f"Cannot listen on {listen}: {cause}.") from None

@@ -1,7 +1,8 @@
 """The settings of a run: one model for RUN.toml, the flags and peer.toml."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -13,7 +14,8 @@ from peer.protocol.values import Rules
 MAX_PEERS = 4096
 MAX_IMAGE_SIZE = 4096
 SURVEYED_TASKS = ("images", "table")  # their model depends on what the hosts hold
-BUILT_IN_TASKS = ("digits", "fashion-mnist", "cifar10", "cifar100", *SURVEYED_TASKS)
+DATA_SETS = ("digits", "fashion-mnist", "cifar10", "cifar100")
+BUILT_IN_TASKS = (*DATA_SETS, *SURVEYED_TASKS)
 DECIMAL_MARKS = {"auto": None, "point": ".", "comma": ","}
 NAMED_WEIGHTS = ("imagenet", "none")
 BUILT_IN_TOPOLOGIES = ("ring", "expander", "exponential", "chord", "complete")
@@ -30,7 +32,11 @@ _TASKS_DEFAULTS = {
     "images": {"updates": 1000, "batch_size": 32},
     "table": {"updates": 1000},
 }
-_ONLY_FOR = {
+HOSTS_OWN = (
+    *("data", "weights", "decimal_mark", "start_timeout_s"),
+    *("precision", "device", "threads", "workers", "cuda_graphs"),
+)
+ONLY_FOR = {
     PAPERS: ("damping", "second_moment"),
     "table": ("label", "objective", "categorical", "ignore", "decimal_mark"),
     "images": ("model", "weights", "freeze", "image_size"),
@@ -173,7 +179,7 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
-        for owner, keys in _ONLY_FOR.items():
+        for owner, keys in ONLY_FOR.items():
             chosen = self.algorithm if owner == PAPERS else self.task
             for key in keys if chosen != owner else ():
                 if getattr(self, key) != type(self).model_fields[key].default:
@@ -226,9 +232,21 @@ class Settings(BaseModel):
 
     def shared(self) -> dict[str, Any]:
         """What all peers have to agree on. The rest may differ from host to host."""
-        own = {"data", "precision", "device", "threads", "workers", "cuda_graphs"}
-        own |= {"weights", "decimal_mark", "start_timeout_s"}
-        return self.model_dump(mode="json", exclude=own)
+        return self.model_dump(mode="json", exclude=set(HOSTS_OWN))
+
+    def for_run(self, sent: Self, imposed: Collection[str]) -> Self:
+        """The operator's settings on this host. They cannot point to a file of their choosing."""
+        if sent.task != self.task and PurePath(sent.task).name != sent.task:
+            raise UserError(f"the task {sent.task!r:.80} is no file of the peer's own folder")
+        if "weights" in imposed and sent.weights not in NAMED_WEIGHTS:
+            raise UserError("`weights` names a file")
+        own = {key: getattr(self, key) for key in HOSTS_OWN if key not in imposed}
+        return sent.model_copy(update=own)
+
+    def with_data_for(self, task: str) -> Self:
+        """A built-in data set is not to be found where another task's data is."""
+        is_elsewhere = self.task in DATA_SETS and self.task != task
+        return self.model_copy(update={"data": None}) if is_elsewhere else self
 
 
 def _is_built_in(key: str, value: str) -> bool:

@@ -37,7 +37,8 @@ class _DamagedError(Exception):
 
 
 class StateStore:
-    def __init__(self, disk: Disk, run: str) -> None:
+    def __init__(self, disk: Disk, run: str | None) -> None:
+        """Without `run`, it reads that of any."""
         self._disk = disk
         self._run = run
         self._frozen_kept: set[str] = set()
@@ -104,7 +105,7 @@ class StateStore:
                 f"{self._disk} is in format {header['format']}, and this rwpeer reads format "
                 f"{STATE_FORMAT}. Upgrade rwpeer."
             )
-        if header["run"] != self._run:
+        if self._run not in (None, header["run"]):
             raise UserError(f"{self._disk} holds the state of a different run. Move it away.")
         sections = []
         for size_bytes in header["section_bytes"]:

@@ -7,6 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
+from benchmarks.fleet import RWPEER
 from orchestrator.cli.main import main
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -53,5 +54,5 @@ def _become(arguments, stdout, stderr, cwd, environment, limits, before):
         resource.setrlimit(kind, (limit, limit))
     if before:
         before()
-    sys.argv = ["rwpeer", *map(str, arguments)]
+    sys.argv = [RWPEER, *map(str, arguments)]
     main()

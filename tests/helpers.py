@@ -68,3 +68,18 @@ def edit_config(folder, change):
     config = read_toml(file)
     change(config)
     file.write_text(tomli_w.dumps(config))
+
+
+async def running(make_fleet, peers, **settings):
+    """A fleet whose walk has made some visits, and is stuck in one at peer-1."""
+    fleet = make_fleet(peers, **{"updates": 600} | settings)
+    fleet.switch("slow")
+    fleet.start()
+    await eventually(lambda: len(fleet.visits()) >= 3)
+    await fleet.hold_at(1)
+    fleet.switch("slow", on=False)
+    return fleet
+
+
+def assert_each_visit_was_made_once(fleet, total=600):
+    assert sorted(visit.updates for visit in fleet.visits()) == list(range(5, total + 1, 5))

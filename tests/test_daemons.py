@@ -10,22 +10,7 @@ import pytest
 import safetensors.torch
 
 from tests import tiny_task
-from tests.helpers import edit_config, eventually, rwpeer
-
-
-async def running(make_fleet, peers, **settings):
-    """A fleet whose walk has made some visits, and is stuck in one at peer-1."""
-    fleet = make_fleet(peers, **{"updates": 600} | settings)
-    fleet.switch("slow")
-    fleet.start()
-    await eventually(lambda: len(fleet.visits()) >= 3)
-    await fleet.hold_at(1)
-    fleet.switch("slow", on=False)
-    return fleet
-
-
-def assert_each_visit_was_made_once(fleet, total=600):
-    assert sorted(visit.updates for visit in fleet.visits()) == list(range(5, total + 1, 5))
+from tests.helpers import assert_each_visit_was_made_once, edit_config, running, rwpeer
 
 
 async def test_status_and_export_during_and_after_a_run(make_fleet, tmp_path):

@@ -8,11 +8,11 @@ import grpc
 import psutil
 import pytest
 from cryptography import x509
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from benchmarks.fleet import Fleet
 from orchestrator.certificates import Authority
+from peer.charter import Member
 from peer.checksum import checksum
 from peer.learning.learner import Learner
 from peer.protocol.values import Journey
@@ -56,7 +56,10 @@ async def fleet(lone_fleet):
 
 
 def channel_as(fleet, peer=1, keys=None, expecting="peer-0"):
-    return dial(keys or fleet.folders[peer].keys(), expecting, fleet.addresses[0])
+    return dial(
+        keys or fleet.folders[peer].keys(),
+        Member(name=expecting, address=fleet.addresses[0], sends_to=()),
+    )
 
 
 def header(fleet, payload=WEIGHTS, journey=JOURNEY, **changes):
@@ -99,7 +102,9 @@ async def test_callers_without_this_networks_certificate_are_refused(fleet):
         fleet.folders[0].keys().authority,
         channel_options(certified_name("peer-0")),
     )
-    foreign = Authority.create("other").issue("peer-1")._replace(authority=authority)
+    foreign = (
+        Authority.create("other").issue(certified_name("peer-1"))._replace(authority=authority)
+    )
     for channel in (
         grpc.aio.insecure_channel(fleet.addresses[0], options),
         grpc.aio.secure_channel(
@@ -111,10 +116,8 @@ async def test_callers_without_this_networks_certificate_are_refused(fleet):
 
 
 async def test_a_certified_caller_that_is_no_member_is_refused(fleet):
-    operator = fleet.folders[0].path.with_name("operator")
-    key = load_pem_private_key((operator / "key.pem").read_bytes(), None)
-    authority = Authority(key, x509.load_pem_x509_certificate((operator / "cert.pem").read_bytes()))
-    channel = channel_as(fleet, keys=authority.issue("peer-99"))
+    authority = Authority.load(fleet.folders[0].path.with_name("operator"))
+    channel = channel_as(fleet, keys=authority.issue(certified_name("peer-99")))
     assert await refusal_code(channel) is grpc.StatusCode.PERMISSION_DENIED
 
 
@@ -143,7 +146,7 @@ async def test_another_protocol_version_is_named(fleet, monkeypatch):
     [
         ({"size_bytes": 2**40}, [], "1099511627776 bytes for a model of 404"),
         ({"weights_checksum": bytes(100_000)}, [], "a header of up to"),
-        ({"journey": Journey.start(3)}, [], "a visit count for each member"),
+        ({"journey": JOURNEY._replace(skips=())}, [], "a visit count for each member"),
         ({"journey": JOURNEY.after_visit(1, 999)}, [], "updates within the run"),
         ({}, [WEIGHTS + b"!"], "a chunk of 405 bytes"),
         ({}, [WEIGHTS[:1]], "a chunk of 1 bytes"),

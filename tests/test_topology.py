@@ -129,13 +129,31 @@ def test_hosts_read_the_same_however_they_are_typed(tmp_path):
         "\ufeffName;Host;Port\r\na;X.example;1\r\n;;\r\nb;[::1];2",
     ):
         file.write_bytes(text.encode())
-        assert read_hosts(file) == {"a": "x.example:1", "b": "[::1]:2"}
+        assert read_hosts(file).addresses == {"a": "x.example:1", "b": "[::1]:2"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a x:1 10.0.0.2:7\nb [2001:DB8:0::5]:2 8\nc y:3\nd localhost:4",
+        "name,listen,host,port\na,10.0.0.2:7,x,1\nb,8,[2001:db8::5],2\nc,,y,3\nd,,localhost,4",
+    ],
+)
+def test_a_host_may_listen_elsewhere_than_it_is_known(tmp_path, text):
+    (tmp_path / "hosts").write_text(text)
+    assert read_hosts(tmp_path / "hosts") == (
+        {"a": "x:1", "b": "[2001:db8::5]:2", "c": "y:3", "d": "localhost:4"},
+        {"a": "10.0.0.2:7", "b": "[::]:8", "c": "[::]:3", "d": "localhost:4"},
+    )
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("a x", "line 1: expected `name host:port`"),
+        ("a x", "line 1: expected `name host:port"),
+        ("a 2001:db8::5:7600", "goes in brackets"),
+        ("a [1:2]:7600", "no IPv6 address"),
+        ("a x:1 y", "'y' is not of the form"),
         ("a x:70000", "port from 1 to 65535"),
         ("a x:1\nA y:1", "line 2: 'a' is listed twice"),
         ("a x:1\nb x:1", "'x:1' is listed twice"),

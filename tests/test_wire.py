@@ -114,7 +114,7 @@ def test_a_mangled_message_is_refused_or_sound_in_bounded_memory(is_journey, edi
         with contextlib.suppress(DecodeError, MalformedError):
             if is_journey:
                 journey = DECODER.journey(pb.Journey.FromString(bytes(raw)))
-                assert len(journey.visits) == 3
+                assert len(journey.visits) == len(journey.skips)
                 assert journey.stamp.updates <= 100
             else:
                 heartbeat = DECODER.heartbeat(pb.Heartbeat.FromString(bytes(raw)))

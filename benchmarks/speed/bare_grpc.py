@@ -27,10 +27,14 @@ def hop_s(state: dict[str, Tensor], hops: int) -> float:
     authority, spawn = Authority.create("floor"), multiprocessing.get_context("spawn")
     here, there = spawn.Pipe()
     with tempfile.TemporaryDirectory() as folder:
-        receiver = spawn.Process(target=_receive, args=(authority.issue("b"), Path(folder), there))
+        receiver = spawn.Process(
+            target=_receive, args=(authority.issue(certified_name("b")), Path(folder), there)
+        )
         receiver.start()
         try:
-            times_s = asyncio.run(_send(authority.issue("a"), here.recv(), state, hops))
+            times_s = asyncio.run(
+                _send(authority.issue(certified_name("a")), here.recv(), state, hops)
+            )
         finally:
             receiver.kill()
             receiver.join()
@@ -38,7 +42,7 @@ def hop_s(state: dict[str, Tensor], hops: int) -> float:
 
 
 async def _send(keys: Keys, port: int, state: dict[str, Tensor], hops: int) -> list[float]:
-    credentials = grpc.ssl_channel_credentials(keys.authority, keys.private_key, keys.certificate)
+    credentials = grpc.ssl_channel_credentials(keys.authority, keys.own, keys.own)
     options = [
         ("grpc.ssl_target_name_override", certified_name("b")),
         ("grpc.enable_http_proxy", 0),
@@ -65,7 +69,7 @@ def _receive(keys: Keys, folder: Path, parent: Connection) -> None:
     async def serve() -> None:
         methods: Any = {"Take": grpc.stream_unary_rpc_method_handler(take)}
         server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("Floor", methods)])
-        own = [(keys.private_key, keys.certificate)]
+        own = [(keys.own, keys.own)]
         credentials = grpc.ssl_server_credentials(own, keys.authority, require_client_auth=True)
         port = server.add_secure_port("127.0.0.1:0", credentials)
         await server.start()

@@ -3,19 +3,19 @@
 import json
 import signal
 import sys
-import time
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
-from orchestrator.cli import texts
+from orchestrator.cli import operating, texts, watching
+from orchestrator.cli.arguments import AsJson, Flags, PeerDir, RunFile, say
 from orchestrator.cli.settings_options import load_settings, with_settings
+from peer.addresses import LOOPBACK, checked
 from peer.errors import RunError, UserError
-from peer.folder import PeerFolder
+from peer.logs import LogFormat
 
 DEFAULT_BASE_PORT = 7600
-_WATCH_S, _WATCH_PATIENCE_S = 1.0, 60.0
 
 app = typer.Typer(
     help="Train one model across hosts by random walk, with no server and no pooled data.",
@@ -25,37 +25,42 @@ app = typer.Typer(
     rich_markup_mode="markdown",
 )
 
-Flags = dict[str, Any]
-RunFile = Annotated[
-    Path | None, typer.Argument(metavar="RUN.toml", help="Settings. A flag overrides the file.")
-]
 OutFolder = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="For the model and results: runs/TASK-ID if not given."),
 ]
-PeerDir = Annotated[Path, typer.Argument(metavar="PEER_DIR", help="A folder that `init` wrote.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+TensorBoard = Annotated[
+    bool, typer.Option("--tensorboard", help="Write the curves into DIR/tensorboard too.")
+]
 
 
 @app.command()
 @with_settings
-def run(flags: Flags, run_file: RunFile = None, out: OutFolder = None) -> None:
+def run(
+    flags: Flags, run_file: RunFile = None, out: OutFolder = None, tensorboard: TensorBoard = False
+) -> None:
     """Train with real daemons on this machine. The same command on the same folder resumes."""
-    _train("run", run_file, flags, out)
+    _train("run", run_file, flags, out, tensorboard)
 
 
 @app.command()
 @with_settings
-def simulate(flags: Flags, run_file: RunFile = None, out: OutFolder = None) -> None:
+def simulate(
+    flags: Flags, run_file: RunFile = None, out: OutFolder = None, tensorboard: TensorBoard = False
+) -> None:
     """The same run in one process, without sockets. It resumes too."""
-    _train("simulate", run_file, flags, out)
+    _train("simulate", run_file, flags, out, tensorboard)
 
 
-def _train(command: str, run_file: Path | None, flags: Flags, out: Path | None) -> None:
+def _train(
+    command: str, run_file: Path | None, flags: Flags, out: Path | None, tensorboard: bool
+) -> None:
     from orchestrator.run_folder import MODEL_FILE, PEERS_FOLDER, Plan, RunFolder
+    from orchestrator.watching.tensorboard import Curves
 
     plan = Plan.make(command, load_settings(run_file, flags))
     folder = RunFolder(out or plan.default_folder, plan)
+    curves = Curves(folder.path / "tensorboard") if tensorboard else None
     result = folder.result()
     if result is not None and not (folder.path / MODEL_FILE).exists():
         restore = f" `rwpeer export` on a folder in {folder.path / PEERS_FOLDER} restores it."
@@ -64,10 +69,10 @@ def _train(command: str, run_file: Path | None, flags: Flags, out: Path | None) 
             + (restore if command == "run" else " Give another --out folder.")
         )
     if result is not None:
-        _say(f"{folder.path} already holds this run, finished.")
+        say(f"{folder.path} already holds this run, finished.")
     else:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        _say(f"Loading {Path(plan.settings.task).name} for {len(plan.graph)} peers: {folder.path}")
+        say(f"Loading {Path(plan.settings.task).name} for {len(plan.graph)} peers: {folder.path}")
         from orchestrator.cli.progress import progress_display
         from orchestrator.experiment import Experiment
 
@@ -77,9 +82,9 @@ def _train(command: str, run_file: Path | None, flags: Flags, out: Path | None) 
             from orchestrator.simulation import simulate as train
         try:
             with progress_display(plan.settings.updates) as display:
-                result = Experiment(folder, display).conduct(train)
+                result = Experiment(folder, display, curves).conduct(train)
         except KeyboardInterrupt:
-            _say(f"Stopped. The same command {'resumes' if plan.resumes else 'starts over'}.")
+            say(f"Stopped. The same command {'resumes' if plan.resumes else 'starts over'}.")
             raise typer.Exit(130) from None
     print(texts.summary(result, folder.path / MODEL_FILE))
 
@@ -91,7 +96,11 @@ def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     run_file: RunFile = None,
     hosts: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="`name host:port` lines.")
+        Path | None, typer.Option(metavar="FILE", help="`name host:port [listen]` lines.")
+    ] = None,
+    later_task: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A further task file, for `start`. Repeatable."),
     ] = None,
     base_port: Annotated[
         int, typer.Option(min=1, max=65535, help="The first loopback port, without --hosts.")
@@ -102,21 +111,35 @@ def init(
     from orchestrator.provisioning import init_network
 
     settings = load_settings(run_file, flags, for_hosts=hosts is not None)
-    peers = init_network(folder, settings, read_hosts(hosts) if hosts else None, base_port)
+    addresses, listens = read_hosts(hosts) if hosts else (None, None)
+    peers = init_network(folder, settings, addresses, base_port, listens, later_task or ())
     for peer, member in zip(peers, peers[0].config.members, strict=True):
         print(f"{peer.path}  {member.address}")
-    _say(
+    say(
         "Start each peer on its host with `rwpeer serve PEER_DIR`. "
-        f"Keep {folder / 'operator'} to yourself: its key admits members."
+        f"Keep {folder / 'operator'} to yourself: its key steers the network."
     )
 
 
 @app.command()
-def serve(peer_dir: PeerDir) -> None:
+def serve(
+    peer_dir: PeerDir,
+    metrics: Annotated[
+        str | None,
+        typer.Option(
+            metavar="[HOST:]PORT",
+            envvar="RWPEER_METRICS",
+            help="Serve Prometheus metrics there. A port alone is on loopback.",
+        ),
+    ] = None,
+    log_format: Annotated[
+        LogFormat, typer.Option(envvar="RWPEER_LOG_FORMAT", help="json is one object a line.")
+    ] = "text",
+) -> None:
     """Run one peer's daemon. It stays up after the run ends."""
     from peer import serve
 
-    serve.serve(peer_dir)
+    serve.serve(peer_dir, metrics and checked(metrics, LOOPBACK), log_format)
 
 
 @app.command()
@@ -129,59 +152,6 @@ def check(peer_dir: PeerDir) -> None:
         print(f"{'ok' if finding.ok else 'FAILED':6} {finding.topic}: {finding.text}", flush=True)
         failed |= not finding.ok
     raise typer.Exit(2 if failed else 0)
-
-
-@app.command()
-def status(
-    peer_dir: PeerDir,
-    as_json: AsJson = False,
-    watch: Annotated[
-        bool, typer.Option("--watch", help="Print each change, to the run's end.")
-    ] = False,
-) -> None:
-    """Ask a peer how the whole network stands."""
-    import asyncio
-
-    from peer.transport.channels import ask_status
-
-    folder, shown = PeerFolder.open(peer_dir), None
-    while True:
-        answer = asyncio.run(ask_status(folder, _WATCH_PATIENCE_S * watch))
-        text = json.dumps(answer) if as_json else texts.status_text(answer) + "\n" * watch
-        if text != shown:
-            print(shown := text, flush=True)
-        if not watch or (answer["state"] == "finished" and texts.all_have_tested(answer)):
-            return
-        time.sleep(_WATCH_S)
-
-
-@app.command()
-def export(
-    peer_dir: PeerDir,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The safetensors file to write.")],
-) -> None:
-    """Write the newest model on a peer's disk, whether or not its daemon runs."""
-    folder = PeerFolder.open(peer_dir)
-    saved = folder.store.load()
-    damage = "".join(f" Its state file '{name}' is damaged." for name in saved.damaged)
-    if saved.copy is None or not saved.copy.weights:
-        raise UserError(f"{peer_dir} holds no model.{damage or ' The walk has not come by yet.'}")
-    if out.is_dir():
-        raise UserError(f"{out} is a folder. --out takes a file, such as model.safetensors.")
-    from peer.export import export_model
-    from peer.wire.layout import Layout
-
-    layout = Layout.from_json(saved.layout)
-    frozen = folder.store.load_frozen(layout.frozen)
-    if layout.frozen and frozen is None:
-        raise UserError(f"The frozen weights in {peer_dir} are damaged. Export from another peer.")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    export_model(saved.copy, layout, frozen, out)
-    stamp, total = saved.copy.journey.stamp, folder.config.settings.updates
-    which = (
-        "the final model" if stamp.final else f"the model after {stamp.updates} of {total} updates"
-    )
-    print(f"Wrote {which} to {out}.{damage}")
 
 
 @app.command()
@@ -234,16 +204,16 @@ def topology(
         print(texts.topology_text(graph, stationary, second))
 
 
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+app.add_typer(watching.app)
+app.add_typer(operating.app)
 
 
 def main() -> None:
     try:
         app()
     except (UserError, RunError) as error:
-        _say(f"Error: {error}")
+        say(f"Error: {error}")
         sys.exit(2 if isinstance(error, UserError) else 1)
     except OSError as error:
-        _say(f"Error: {error.strerror}: {error.filename}" if error.filename else f"Error: {error}")
+        say(f"Error: {error.strerror}: {error.filename}" if error.filename else f"Error: {error}")
         sys.exit(2)

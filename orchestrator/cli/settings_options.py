@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -59,21 +59,26 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def load_settings(file: Path | None, flags: dict[str, Any], for_hosts: bool = False) -> Settings:
-    """A path in the file starts at the file, one in a flag at the working directory.
+    """With `for_hosts`, `data` and `weights` are each host's own, and stay as typed."""
+    if not for_hosts:
+        return parse_settings(given_settings(file, flags))
+    return parse_settings({"partition": "none"} | given_settings(file, flags, ["data", "weights"]))
 
-    With `for_hosts`, `data` and `weights` are each host's own, and stay as typed.
-    """
-    values: dict[str, Any] = {"partition": "none"} if for_hosts else {}
-    values |= _read_run_file(file) if file else {}
-    settings = parse_settings(values | flags)
-    origins = {key: file.parent if file and key not in flags else Path() for key in NAMES_OR_PATHS}
-    paths = {
-        key: str((origins[key] / Path(value).expanduser()).resolve())
-        for key, names in NAMES_OR_PATHS.items()
-        if (value := getattr(settings, key)) not in (None, *names)
-        and not (for_hosts and key in ("data", "weights"))
-    }
-    return settings.model_copy(update=paths)
+
+def given_settings(
+    file: Path | None, flags: dict[str, Any], as_typed: Collection[str] = ()
+) -> dict[str, Any]:
+    """A path in the file starts at the file, one in a flag at the working directory."""
+    values = (_read_run_file(file) if file else {}) | flags
+    for key, names in NAMES_OR_PATHS.items():
+        if not isinstance(value := values.get(key), str) or not value.strip():
+            continue  # for `parse_settings` to refuse
+        if value.strip().lower() in names:
+            values[key] = value.strip().lower()
+        elif key not in as_typed and (key != "task" or value.endswith(".py")):
+            origin = file.parent if file and key not in flags else Path()
+            values[key] = str((origin / Path(value).expanduser()).resolve())
+    return values
 
 
 def _read_run_file(file: Path) -> dict[str, Any]:

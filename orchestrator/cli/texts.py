@@ -8,8 +8,8 @@ from typing import Any
 from rich.filesize import decimal
 
 from peer.protocol.graph import Graph
-from peer.protocol.status import Metrics, Status
-from peer.settings import BUILT_IN_TASKS, SURVEYED_TASKS
+from peer.protocol.status import Metrics, Status, all_have_tested
+from peer.settings import BUILT_IN_TASKS, SURVEYED_TASKS, Settings
 from peer.tasks.names import listed
 
 _PEERS_SHOWN = 30
@@ -85,8 +85,10 @@ def _schema_lines(schema: dict[str, Any] | None) -> list[str]:
     return lines + [f"  {name!r} is left out: {why}." for name, why in schema["left_out"].items()]
 
 
-def all_have_tested(status: Status) -> bool:
-    return status["metrics"]["peers"].keys() >= set(status["up"])
+def changes(before: Settings, after: Settings) -> str:
+    old, new = before.model_dump(), after.model_dump()
+    changed = [f"{key} = {value}" for key, value in new.items() if value != old[key]]
+    return f", with {', '.join(changed)}" if changed else ", with the same settings"
 
 
 def _warnings(unseen: list[str], troubles: dict[str, str]) -> list[str]:
@@ -96,12 +98,15 @@ def _warnings(unseen: list[str], troubles: dict[str, str]) -> list[str]:
 
 def status_text(status: Status) -> str:
     lines = [f"{status['state']}, at {status['updates']:,} of {status['total_updates']:,} updates"]
+    if status["run"] > 1:
+        lines[0] += f" of run {status['run']}"
     if status["reason"]:
         lines.append(f"Why: {status['reason']}")
     if status["holder"]:
         here = " (training now)" if status["training"] else ""
         lines.append(f"The model is at {status['holder']}{here}.")
-    lines.append(f"Up: {', '.join(status['up'])}")
+    if status["up"]:
+        lines.append(f"Up: {', '.join(status['up'])}")
     if status["down"]:
         lines.append(f"Down or out of reach: {', '.join(status['down'])}")
     lines += _schema_lines(status["schema"])

@@ -33,10 +33,10 @@ class Learner:
         self.task, self.settings, self._peers = task, settings, peers
         self.hardware = choose_hardware(settings)
         self._trainers: dict[bytes, Trainer] = {}
-        if not task.surveyed:
-            self.trainer(b"")
+        if not task.surveyed or task.start_schema:
+            self.trainer(task.start_schema)
         self.data = LocalData(task, settings, peers, self.hardware.device)
-        self._schema = task.schema_of_classes()  # for a copy that has none yet
+        self._schema = task.start_schema or task.schema_of_classes()  # for a copy that has none yet
 
     @property
     def needs_survey(self) -> bool:

@@ -4,15 +4,26 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from peer.checksum import checksum
+from peer.errors import UserError
+from peer.export import load_state
 from peer.protocol.values import Buffer
 from peer.store import Frozen
 from peer.wire.objects import OBJECTS, UnsendableError, as_state, as_tensors
 from peer.wire.tensors import layout_of, load, pack, unpack
+
+
+def load_starting_weights(model: nn.Module, file: Path) -> None:
+    try:
+        model.load_state_dict(load_state(file))
+    except RuntimeError as error:
+        findings = " ".join(str(error).split("\n\t", 1)[-1].split())
+        raise UserError(f"The starting weights do not fit the model: {findings:.300}") from None
 
 
 class ModelState:

@@ -15,7 +15,7 @@ from peer.learning.batches import Loaded, Samples
 from peer.learning.fast_path import FastPath, choose_fast_path
 from peer.learning.hardware import Hardware
 from peer.learning.localized_sam import LocalizedSam
-from peer.learning.model_state import ModelState
+from peer.learning.model_state import ModelState, load_starting_weights
 from peer.learning.partition import Indices
 from peer.learning.replay import Replayer, cuda_graph
 from peer.learning.seeding import seed_everything
@@ -68,6 +68,8 @@ class Trainer:
         torch.set_num_threads(1)
         seed_everything(settings.seed)
         self._model = task.model()
+        if task.start:
+            load_starting_weights(self._model, task.start)
         try:
             self.state = ModelState(self._model)
         except UnsendableError as error:

@@ -6,6 +6,7 @@ except a cancelled visit.
 
 from typing import NamedTuple
 
+from peer.protocol.graph import Graph
 from peer.protocol.values import Buffer, Copy, Heartbeat, Receipt, Score, Stamp
 
 
@@ -68,8 +69,20 @@ class Scored(NamedTuple):
     score: Score
 
 
+class Amended(NamedTuple):
+    """The operator has changed the graph, or stopped the run.
+
+    It comes before any heartbeat from a peer that knows of it.
+    """
+
+    graph: Graph
+    stopped: bool
+
+
 class Leave(NamedTuple):
     """The operator wants this peer to stop."""
+
+    after_visit: bool = False
 
 
 Event = (
@@ -83,6 +96,7 @@ Event = (
     | Sent
     | Noticed
     | Scored
+    | Amended
     | Leave
 )
 

@@ -74,6 +74,18 @@ class Gossip:
         contact.deaf_since_s = None if heartbeat.hears_you or stuck else deaf_since_s
         return stuck
 
+    def amend(self) -> None:
+        """A link whose edge is gone fades, or stays as a bridge where one is needed."""
+        graph = self._membership.graph
+        before, self._neighbours = self._neighbours, graph.neighbours[self._membership.me]
+        for peer in sorted(self._neighbours - before):
+            self._contacts.setdefault(peer, _Contact())
+            self._due.add(peer)
+        for peer in graph.removed:
+            self._heard_until_s.pop(peer, None)
+        self.hears -= graph.removed
+        self._due -= graph.removed
+
     def spread(self, author: int, skip: int | None = None) -> None:
         """Passes a changed report on to all but the peer that it came from."""
         for peer in self.hears:

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
+Vertex = TypeVar("Vertex")
 Row = dict[int, float]
 _ROUNDING_ERROR = 1e-12
 
@@ -14,9 +16,14 @@ class Graph:
     successors: tuple[frozenset[int], ...]
     # Each peer's weight under Metropolis-Hastings, or None to draw uniformly among successors.
     shares: tuple[float, ...] | None
+    removed: frozenset[int] = frozenset()  # they keep their numbers, and have no edges
 
     def __len__(self) -> int:
         return len(self.names)
+
+    @cached_property
+    def members(self) -> frozenset[int]:
+        return frozenset(range(len(self))) - self.removed
 
     @cached_property
     def neighbours(self) -> tuple[frozenset[int], ...]:
@@ -61,7 +68,7 @@ def metropolis_row(peer: int, edges: Mapping[int, frozenset[int]], weights: Sequ
     return row
 
 
-def explore(start: int, onward: Callable[[int], Iterable[int]]) -> list[int]:
+def explore(start: Vertex, onward: Callable[[Vertex], Iterable[Vertex]]) -> list[Vertex]:
     """All that can be reached from `start`, itself included, nearest first."""
     found, seen = [start], {start}
     for peer in found:

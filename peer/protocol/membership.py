@@ -50,6 +50,10 @@ class Membership:
     def all_barren(self) -> bool:
         return all(self.reports[peer].barren for peer in self.view.reach)
 
+    def amend(self, graph: Graph) -> None:
+        self.graph = graph
+        self._view = self._lead = None
+
     def publish(self, report: Report) -> None:
         """Replaces this peer's own report."""
         missing = frozenset(m for m in self._missing.items() if self.reports[m[0]].version <= m[1])

@@ -11,7 +11,7 @@ other way calls the roll first: every peer within reach answers with its own cop
               the disk refuses                      -> IDLE
     HOLDING   not visited here yet, or drew itself  -> VISITING
               drew another                          -> SENDING
-              no quorum, a rival, or all updates done -> IDLE
+              no quorum, a rival, or the run is over -> IDLE
     VISITING  done                                  -> SAVING
               failed                                -> HOLDING
     SENDING   certainly not delivered               -> HOLDING
@@ -107,7 +107,7 @@ class Node:
     @property
     def has_quorum(self) -> bool:
         reach = self.membership.view.reach
-        return len(reach) > self.rules.quorum * len(self.graph) and self.present
+        return len(reach) > self.rules.quorum * len(self.graph.members) and self.present
 
     @property
     def present(self) -> bool:
@@ -143,7 +143,7 @@ class Node:
     def foresee(self, store: ev.Store) -> ev.Visit | ev.Send | None:
         """What will follow the store unless something happens, so that it can be begun."""
         copy, journey = store.copy, store.copy.journey
-        if journey.stamp.updates >= self.rules.updates or self._leaving or not self.has_quorum:
+        if self.rules.is_over(journey.stamp) or self._leaving or not self.has_quorum:
             return None
         if not journey.visited:
             steps = self.rules.visit_steps(journey, self._samples)
@@ -153,7 +153,7 @@ class Node:
         return ev.Send(0, receiver, copy._replace(journey=journey.after_hop(self.me)))
 
     def likely_receiver(self, visited: Journey) -> int | None:
-        if not (row := self._view.row) or visited.stamp.updates >= self.rules.updates:
+        if not (row := self._view.row) or self.rules.is_over(visited.stamp):
             return None
         receiver = next_peer(self.rules, row, self.me, self.graph.weights, visited)
         return None if receiver == self.me else receiver
@@ -191,9 +191,13 @@ class Node:
                 self._troubles[topic] = text
             case ev.Scored(stamp, score) if stamp == self.stamp:
                 self._score = score
-            case ev.Leave():
+            case ev.Amended(graph, stopped):
+                self.graph, self.rules = graph, self.rules._replace(stopped=stopped)
+                self.membership.amend(graph)
+                self._gossip.amend()
+            case ev.Leave(after_visit):
                 self._leaving = True
-                if self.phase is Phase.VISITING:
+                if self.phase is Phase.VISITING and not after_visit:
                     self._enter(Phase.HOLDING)
 
     def _advance(self) -> None:
@@ -316,7 +320,7 @@ class Node:
 
     def _move_on(self) -> None:
         journey = self.copy.journey
-        if not self.has_quorum or self.stamp.updates >= self.rules.updates or self._has_rival():
+        if not self.has_quorum or self.rules.is_over(self.stamp) or self._has_rival():
             self._enter(Phase.IDLE)
         elif not journey.visited and not self._leaving:
             self._visit()
@@ -412,7 +416,8 @@ class Node:
         if self._view.intact or (self.rules.wait_for_all and not self.membership.roll_call):
             return self._view.intact
         timeout_s = self.rules.failure_timeout_s
-        starting = not self.membership.begun and len(self._view.reach) < len(self.graph)
+        awaited = self._view.reach != self.graph.members and not self.rules.stopped
+        starting = awaited and not self.membership.begun
         warm_up_s = 0 if self._warm else _WARM_UP * timeout_s
         patience_s = self.rules.start_timeout_s if starting else warm_up_s
         if self._settled_s is None:
@@ -426,7 +431,7 @@ class Node:
         walk_was_lost = self._handed_on or max(self.membership.stamps.values()) > self.stamp
         stamp = self.stamp.moved().forked(self._random.getrandbits(32))
         journey = journey._replace(
-            stamp=stamp._replace(final=stamp.updates >= self.rules.updates),
+            stamp=stamp._replace(final=self.rules.is_over(stamp)),
             takeovers=journey.takeovers + walk_was_lost,
             restarts=journey.restarts + self._restarted,
         )

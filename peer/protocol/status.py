@@ -7,7 +7,8 @@ from typing import Any, Literal, TypedDict
 from peer.protocol.node import Node, Phase
 from peer.protocol.values import Score
 
-State = Literal["waiting", "running", "paused", "failed", "finished"]
+# The last two are a host's, which has no part in a walk then.
+State = Literal["waiting", "running", "paused", "failed", "finished", "loading", "removed"]
 
 
 class Metrics(TypedDict):
@@ -19,6 +20,8 @@ class Metrics(TypedDict):
 
 class Status(TypedDict):
     peer: str
+    run: int
+    edition: int  # of the charter
     state: State
     reason: str | None
     updates: int
@@ -50,6 +53,10 @@ def metrics_of(scores: Mapping[str, Score]) -> Metrics:
     return Metrics(overall=overall, peers=peers)
 
 
+def all_have_tested(status: Status) -> bool:
+    return status["metrics"]["peers"].keys() >= set(status["up"])
+
+
 def state_of(node: Node) -> State:
     newest = node.membership.lead.stamp
     if newest.final:
@@ -61,33 +68,35 @@ def state_of(node: Node) -> State:
     return "failed" if node.membership.all_barren else "running"
 
 
-def status_of(node: Node, model_sha256: str | None = None) -> Status:
-    names, membership, journey = node.graph.names, node.membership, node.copy.journey
+def status_of(
+    node: Node, model_sha256: str | None = None, run: int = 1, edition: int = 0
+) -> Status:
+    names, membership, members = node.graph.names, node.membership, sorted(node.graph.members)
+    journey = node.copy.journey.among(len(names))
+    reports = [membership.reports[peer] for peer in members if peer in membership.reports]
     reach, lead, state = membership.view.reach, membership.lead, state_of(node)
-    troubles = {
-        names[peer]: report.trouble
-        for peer, report in sorted(membership.reports.items())
-        if report.trouble
-    }
-    scores = {
-        names[peer]: report.score
-        for peer, report in sorted(membership.reports.items())
-        if report.score and report.stamp == lead.stamp
-    }
+    troubles = {names[report.peer]: report.trouble for report in reports if report.trouble}
+    scores = {names[r.peer]: r.score for r in reports if r.score and r.stamp == lead.stamp}
     held = state in ("running", "paused", "failed") and not lead.stamp.final and node.present
     return Status(
         peer=names[node.me],
+        run=run,
+        edition=edition,
         state=state,
         reason=_reason(node, state),
         updates=lead.stamp.updates,
         total_updates=node.rules.updates,
         holder=names[lead.peer] if held else None,
         training=node.phase is Phase.VISITING,
-        up=[name for peer, name in enumerate(names) if peer in reach],
-        down=[name for peer, name in enumerate(names) if peer not in reach],
+        up=[names[peer] for peer in members if peer in reach],
+        down=[names[peer] for peer in members if peer not in reach],
         troubles=troubles,
-        visits=dict(zip(names, journey.visits, strict=True)),
-        unseen=[name for name, count in zip(names, journey.visits, strict=True) if not count],
+        visits={
+            name: journey.visits[peer]
+            for peer, name in enumerate(names)
+            if journey.visits[peer] or peer in node.graph.members
+        },
+        unseen=[names[peer] for peer in members if not journey.visits[peer]],
         hops=journey.hops,
         bytes_sent=journey.bytes_sent,
         reroutes=journey.reroutes,
@@ -99,7 +108,7 @@ def status_of(node: Node, model_sha256: str | None = None) -> Status:
 
 
 def _reason(node: Node, state: State) -> str | None:
-    members, rules = len(node.graph), node.rules
+    members, rules = len(node.graph.members), node.rules
     reached = f"{len(node.membership.view.reach)} of {members} peers are within reach"
     needed = int(rules.quorum * members) + 1
     if not node.present:
@@ -118,4 +127,6 @@ def _reason(node: Node, state: State) -> str | None:
             return f"the visit fails on every peer within reach: {cause}"
         case "running" if node.membership.lead.stamp.final:
             return "training is over, and this peer is fetching the final model"
+        case "finished" if node.stamp.updates < rules.updates:
+            return "the operator stopped the run"
     return None

@@ -31,6 +31,10 @@ class Rules(NamedTuple):
     wait_for_all: bool = False
     # Whether a visit's length follows the peer's share of the data, with a mean of `local_steps`.
     steps_by_size: bool = False
+    stopped: bool = False  # by the operator
+
+    def is_over(self, stamp: "Stamp") -> bool:
+        return self.stopped or stamp.updates >= self.updates
 
     def visit_length(self, journey: "Journey", samples: int) -> float:
         """The updates that a peer with that many samples is due."""
@@ -91,10 +95,18 @@ class Journey(NamedTuple):
         """All visits, failed ones too: with the seed, the source of all randomness."""
         return sum(self.visits) + sum(self.skips)
 
+    def among(self, peers: int) -> "Journey":
+        """With counts for the members that have joined since it began."""
+        if len(self.visits) >= peers:
+            return self
+        zeros = (0,) * (peers - len(self.visits))
+        return self._replace(visits=self.visits + zeros, skips=self.skips + zeros)
+
     def after_visit(
         self, peer: int, steps: int, samples: int = 0, gradient_norm: float = 0.0
     ) -> "Journey":
-        visits, skips = list(self.visits), list(self.skips)
+        counted = self.among(peer + 1)
+        visits, skips = list(counted.visits), list(counted.skips)
         (visits if steps else skips)[peer] += 1
         return self._replace(
             stamp=self.stamp.moved(steps),

@@ -22,7 +22,7 @@ class View:
             for peer, version in report.missing
             if peer in reports and reports[peer].version <= version
         }
-        hears = {peer: report.hears for peer, report in reports.items()}
+        hears = {peer: reports[peer].hears for peer in reports.keys() - graph.removed}
         self.links: dict[int, frozenset[int]] = {}
 
         def links_of(peer: int) -> frozenset[int]:
@@ -37,7 +37,7 @@ class View:
     @cached_property
     def intact(self) -> bool:
         """Every member is up and every edge works."""
-        return len(self.reach) == len(self._graph) and all(
+        return self.reach == self._graph.members and all(
             self._graph.neighbours[peer] <= links for peer, links in self.links.items()
         )
 

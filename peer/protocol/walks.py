@@ -16,7 +16,7 @@ def next_peer(
     if rules.walk == "non-backtracking":
         row = non_backtracking(row, me, journey.previous)
     elif rules.walk == "self-repellent":
-        row = self_repellent(row, shares, journey)
+        row = self_repellent(row, shares, journey.among(len(shares)))
     generator = random.Random(f"{rules.seed}/{journey.turn}/{attempt}")
     return generator.choices(list(row), list(row.values()))[0]
 

@@ -21,6 +21,7 @@ from peer.errors import UserError
 from peer.settings import BUILT_IN_TASKS, SURVEYED_TASKS, Settings
 from peer.tasks.downloads import DOWNLOADS
 from peer.tasks.names import MAX_CLASSES, listed
+from peer.tasks.starting_weights import schema_in
 from peer.tasks.surveyed import Surveyed
 
 Batch = Any
@@ -28,8 +29,15 @@ _OURS = Path(__file__).parents[1]
 
 
 class Task:
-    def __init__(self, settings: Settings, base: Path = Path()) -> None:
-        """Relative paths start at `base`."""
+    def __init__(self, settings: Settings, base: Path = Path(), start: Path | None = None) -> None:
+        """Relative paths start at `base`. `start` is a safetensors file for the initial model."""
+        self.start, self.start_schema = start, b""
+        if start and settings.task in SURVEYED_TASKS:
+            self.start_schema = schema_in(start, settings)
+            if settings.task == "images":  # without a schema, the file is a backbone
+                weights = "none" if self.start_schema else str(start.absolute())
+                settings = settings.model_copy(update={"weights": weights})
+            self.start = start if self.start_schema else None
         name, data = settings.task, settings.data
         self.file = None if name in BUILT_IN_TASKS else (base / name).absolute()
         self.surveyed: Surveyed | None = None

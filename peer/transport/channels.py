@@ -1,51 +1,47 @@
-"""Dialling a peer by name, and the one call that needs nothing else: its status."""
-
-import asyncio
-import json
-import time
+"""Dialling a peer, and listening as one, over mutual TLS."""
 
 import grpc
 
-from peer.errors import RunError
-from peer.folder import Keys, Member, PeerFolder
-from peer.protocol.status import Status
-from peer.transport.generated import rwpeer_pb2 as pb
-from peer.transport.generated.rwpeer_pb2_grpc import PeerStub
+from peer.charter import Member
+from peer.errors import UserError
+from peer.folder import Keys
+from peer.live_folder import LiveFolder
+from peer.protocol.values import STALL_TIMEOUTS
+from peer.transport import options
 from peer.transport.identity import certified_name
-from peer.transport.options import channel_options
-
-STATUS_TIMEOUT_S = 5
-_REDIAL_S = 0.5
 
 
-def dial(keys: Keys, name: str, address: str) -> grpc.aio.Channel:
-    """Whoever answers at the address has to prove that it is `name`."""
-    credentials = grpc.ssl_channel_credentials(keys.authority, keys.private_key, keys.certificate)
-    options = channel_options(certified_name(name))
+def dial(keys: Keys, member: Member) -> grpc.aio.Channel:
+    """Whoever answers at the member's address has to prove that it is that member."""
+    credentials = grpc.ssl_channel_credentials(keys.authority, keys.own, keys.own)
+    settings = options.channel_options(certified_name(member.name, member.key_id))
     # With the scheme spelt out, a host called "unix" or "dns" is still a host.
-    return grpc.aio.secure_channel(f"dns:///{address}", credentials, options)
+    return grpc.aio.secure_channel(f"dns:///{member.address}", credentials, settings)
 
 
-async def ask_status(folder: PeerFolder, patience_s: float = 0) -> Status:
-    """With patience, it waits for a daemon that is still starting."""
-    member, deadline_s = folder.config.members[folder.me], time.monotonic() + patience_s
-    while True:
-        try:
-            return await _ask_status(folder, member)
-        except RunError:
-            if time.monotonic() >= deadline_s:
-                raise
-        await asyncio.sleep(_REDIAL_S)
+def listen(folder: LiveFolder) -> grpc.aio.Server:
+    """It has no services yet, and is not started."""
+    config, shown = folder.now.config, folder.keys
 
+    def certificate() -> grpc.ServerCertificateConfiguration:
+        return grpc.ssl_server_certificate_configuration([(shown.own,) * 2], shown.authority)
 
-async def _ask_status(folder: PeerFolder, member: Member) -> Status:
-    async with dial(folder.keys(), member.name, member.address) as channel:
-        try:
-            reply = await PeerStub(channel).Status(pb.Empty(), timeout=STATUS_TIMEOUT_S)
-        except grpc.aio.AioRpcError as error:
-            raise RunError(
-                f"{member.name} does not answer at {member.address}. Is `rwpeer serve` running? "
-                f"({error.details()})"
-            ) from None
-    status: Status = json.loads(reply.json)
-    return status
+    def renewed() -> grpc.ServerCertificateConfiguration | None:
+        nonlocal shown
+        before, shown = shown, folder.keys
+        return None if shown is before else certificate()
+
+    server = grpc.aio.server(
+        options=options.server_options(STALL_TIMEOUTS * config.settings.failure_timeout_s),
+        maximum_concurrent_rpcs=options.max_calls(len(config.members)),
+    )
+    credentials = grpc.dynamic_ssl_server_credentials(
+        certificate(),
+        renewed,  # type: ignore[arg-type]  # None means no change
+        require_client_authentication=True,
+    )
+    try:
+        server.add_secure_port(config.listen, credentials)
+    except RuntimeError:
+        raise UserError(f"Cannot listen on {config.listen}: the port is taken.") from None
+    return server

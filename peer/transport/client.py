@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import grpc
 
-from peer.folder import Keys, Member
+from peer.charter import Member
+from peer.live_folder import LiveFolder
 from peer.protocol.values import STALL_TIMEOUTS, Copy, Heartbeat, Receipt, Verdict
 from peer.transport.channels import dial
+from peer.transport.courier import Courier
 from peer.transport.generated import rwpeer_pb2 as pb
 from peer.transport.generated.rwpeer_pb2_grpc import PeerStub
 from peer.transport.messages import (
@@ -20,19 +22,21 @@ from peer.transport.messages import (
     printable,
 )
 from peer.transport.options import CHUNK_S, MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
-from peer.transport.server import ADMITTED
+from peer.transport.streams import CALL_FAILURES
 from peer.transport.terms import Terms
-from peer.transport.transfer import CALL_FAILURES, Transfer
+from peer.transport.transfer import Transfer
 from peer.wire.codec import Codecs, Packet
 
+ADMITTED = "admitted"
 _MAX_QUEUED_HEARTBEATS = 32  # what is dropped, the digests bring back
 
 
 @dataclass(frozen=True)
 class Caller:
-    """What all of a peer's links share."""
+    """What all of a peer's links share, and its server."""
 
-    keys: Keys
+    folder: LiveFolder
+    courier: Courier
     terms: Terms
     decoder: Decoder
     codecs: Codecs
@@ -60,25 +64,39 @@ class Link:
         self._idle: tuple[grpc.aio.Channel, asyncio.TimerHandle] | None = None
         self._closing: set[asyncio.Task[None]] = set()
         self._deadlines: set[asyncio.Timeout] = set()
-        self._generation = 0
+        self._generation = self._redials = 0
         self._saying_goodbye = False
         self._coding: _Coding | None = None
         self._chunk_bytes = MIN_CHUNK_BYTES
 
-    def beat(self, heartbeat: Heartbeat) -> None:
-        self._heartbeats.append(heartbeat)
+    def beat(self, *heartbeats: Heartbeat) -> None:
+        self._heartbeats.extend(heartbeats)
         self._queued.set()
         if self._pump is None or self._pump.done():
             self._pump = asyncio.create_task(self._pump_heartbeats())
+
+    def amend(self, member: Member) -> None:
+        before, self._member = self._member, member
+        if member.standing == "removed":
+            self.disconnect()
+        elif (member.key_id, member.address) != (before.key_id, before.address):
+            self.redial()
+        self._notice("")  # what still holds comes up again with the next heartbeat
+
+    def redial(self) -> None:
+        """One end has a new certificate. A transfer under way may finish."""
+        self._redials += 1
+        if self._pump is not None:
+            self._pump.cancel()
+        self._pump = None
+        self._close_idle_channel()
+        self.beat()
 
     def disconnect(self) -> None:
         """Transfers under way end as if they had stalled."""
         self._generation += 1
         self._heartbeats.clear()
-        if self._pump is not None:
-            self._pump.cancel()
-        self._pump = None
-        self._close_idle_channel()
+        self.redial()
         while self._deadlines:
             if not (deadline := self._deadlines.pop()).expired():
                 deadline.reschedule(0)
@@ -91,7 +109,7 @@ class Link:
             await self._pump
 
     def _dial(self) -> grpc.aio.Channel:
-        return dial(self._caller.keys, self._member.name, self._member.address)
+        return dial(self._caller.folder.keys, self._member)
 
     async def _pump_heartbeats(self) -> None:
         while self._heartbeats:
@@ -101,8 +119,10 @@ class Link:
 
     async def _stream_heartbeats(self, stub: PeerStub) -> bool:
         """Returns whether any got through, in which case the peer may just have restarted."""
-        call, worked = stub.Gossip(), False
+        courier, worked = self._caller.courier, False
         try:
+            await courier.inform(self._member.name)
+            call = stub.Gossip()
             async with asyncio.timeout(self._caller.failure_timeout_s):
                 await call.write(pb.Pulse(hello=self._caller.terms.hello))
                 if not (await call.initial_metadata()).get(ADMITTED):
@@ -113,6 +133,7 @@ class Link:
                 self._queued.clear()
                 while self._heartbeats:
                     heartbeat = self._heartbeats[0]
+                    await courier.inform(self._member.name)  # the heartbeat may name a new member
                     async with asyncio.timeout(self._stall_s):
                         await call.write(pb.Pulse(heartbeat=encode_heartbeat(heartbeat)))
                     worked = True
@@ -122,6 +143,7 @@ class Link:
             await call
         except CALL_FAILURES as error:
             self._explain(error)
+            courier.doubt(self._member.name)
             self._queued.set()
         return worked
 
@@ -166,7 +188,7 @@ class Link:
     async def _deliver(self, packet: Packet) -> tuple[Receipt | None, int]:
         """No receipt if the receiver lacks the packet's base."""
         codec = self._caller.codecs.of(packet.schema)
-        generation, began_s = self._generation, time.monotonic()
+        redials, began_s = self._redials, time.monotonic()
 
         async def remember() -> None:
             if codec.codes(packet.label.journey):
@@ -197,7 +219,7 @@ class Link:
             fitting_bytes = int(CHUNK_S * transfer.sent_bytes / (time.monotonic() - began_s))
             self._chunk_bytes = min(max(MIN_CHUNK_BYTES, fitting_bytes), MAX_CHUNK_BYTES)
             self._keep_idle(channel)
-            if generation != self._generation:
+            if redials != self._redials:
                 self._close_idle_channel()
         return receipt, transfer.sent_bytes
 

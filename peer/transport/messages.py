@@ -14,6 +14,7 @@ from peer.protocol.values import (
     Stamp,
     Verdict,
 )
+from peer.settings import MAX_PEERS
 from peer.transport.generated import rwpeer_pb2 as pb
 
 # Far below where a counter could overflow its field.
@@ -74,10 +75,14 @@ class Decoder:
     def __init__(self, peers: int, updates: int) -> None:
         self._peers, self._updates = peers, updates
 
+    def amend(self, peers: int) -> None:
+        self._peers = peers
+
     def journey(self, message: pb.Journey) -> Journey:
         visits, skips = tuple(message.visits), tuple(message.skips)
-        _expect(len(visits) == len(skips) == self._peers, "a visit count for each member")
-        _expect(message.previous < self._peers, "a member's number")
+        # The sender may know of more members, or of fewer.
+        _expect(len(visits) == len(skips) <= MAX_PEERS, "a visit count for each member")
+        _expect(message.previous < MAX_PEERS, "a member's number")
         _expect(0 <= message.gradient_norm < math.inf, "a finite norm")
         counts = (
             message.hops,
@@ -109,7 +114,8 @@ class Decoder:
 
     def receipt(self, message: pb.Receipt) -> Receipt:
         verdict = next((v for v, code in _VERDICTS.items() if code == message.verdict), None)
-        lead = self._claim(message.lead) if message.HasField("lead") else None
+        is_known = message.HasField("lead") and message.lead.peer < self._peers
+        lead = self._claim(message.lead) if is_known else None
         return Receipt(verdict or Verdict.UNKNOWN, lead, printable(message.reason))
 
     def _report(self, message: pb.Report) -> Report:
@@ -137,7 +143,6 @@ class Decoder:
     def _stamp(self, message: pb.Stamp) -> Stamp:
         stamp = Stamp(*(getattr(message, name) for name in Stamp._fields))
         _expect(stamp.fork_updates <= stamp.updates <= self._updates, "updates within the run")
-        _expect(stamp.updates == self._updates or not stamp.final, "a final model to be trained")
         _expect(stamp.moves < _MAX_COUNT, "counters in range")
         return stamp
 

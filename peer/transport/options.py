@@ -6,6 +6,7 @@ MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_HEADER_BYTES = 64 * 2**10
 MAX_TRANSFERS = 4
 MIN_HEARTBEAT_GAP_S = 0.001
+FOLLOW_WAIT_S = 25
 _MAX_CALLS_PER_CONNECTION = 8
 _WINDOW_BYTES = 4 * 2**20
 
@@ -20,8 +21,8 @@ _BOTH_ENDS: Options = [
 
 
 def max_calls(peers: int) -> int:
-    """A heartbeat call from every member, as many being replaced, and some to spare."""
-    return 2 * peers + 32
+    """From every member a heartbeat call, one to replace it and a charter; and room for more."""
+    return 3 * peers + 256
 
 
 def server_options(stall_s: float) -> Options:

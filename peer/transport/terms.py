@@ -6,7 +6,8 @@ from typing import Any
 
 import grpc
 
-from peer.folder import Member, PeerFolder
+from peer.charter import Member
+from peer.folder import PeerFolder
 from peer.protocol.values import PROTOCOL_VERSION
 from peer.transport.generated import rwpeer_pb2 as pb
 from peer.transport.messages import printable
@@ -19,14 +20,30 @@ _MAX_VALUE_CHARS = 120
 class Terms:
     def __init__(self, folder: PeerFolder, layout: Layout | None) -> None:
         """No layout where it follows from a schema, which each hand-off checks."""
+        self._layout = layout
+        self.amend(folder)
+
+    def amend(self, folder: PeerFolder) -> None:
         config = folder.config
-        graph = [member.model_dump(exclude={"address"}) for member in config.members]
-        terms = {"protocol version": PROTOCOL_VERSION, "run": config.run, "graph": graph}
-        terms |= {"tensors": str(layout), **config.settings.shared()}
+        terms = {"protocol version": PROTOCOL_VERSION, "run": config.run}
+        terms |= {"tensors": str(self._layout), **config.settings.shared()}
+        graph = _sha256([member.model_dump(exclude={"address"}) for member in config.members])[:8]
         self._values = {key: _shortened(value) for key, value in terms.items()}
-        self.json = json.dumps(self._values, sort_keys=True)
-        digest = hashlib.sha256(self.json.encode()).digest()
-        self.hello = pb.Hello(terms_sha256=digest, run=config.run, walk=0)
+        self.hello = pb.Hello(
+            terms_sha256=_sha256(self._values),
+            run=config.run,
+            walk=0,
+            edition=config.edition,
+            graph_digest=int.from_bytes(graph),
+        )
+        self._values["graph"] = graph.hex()
+        self.json = json.dumps(self._values)
+
+    def admit(self, hello: pb.Hello) -> bool:
+        """The walk goes on while a change of the graph spreads."""
+        if hello.edition == self.hello.edition:
+            return hello == self.hello
+        return hello.terms_sha256 == self.hello.terms_sha256 and hello.walk == self.hello.walk
 
     def refusal(self, callee: Member, error: grpc.aio.AioRpcError) -> str:
         """What the operator has to mend, if the call failed for such a reason."""
@@ -52,7 +69,8 @@ class Terms:
 
 
 def _shortened(value: Any) -> Any:
-    text = json.dumps(value)
-    return (
-        value if len(text) <= _MAX_VALUE_CHARS else hashlib.sha256(text.encode()).hexdigest()[:12]
-    )
+    return value if len(json.dumps(value)) <= _MAX_VALUE_CHARS else _sha256(value)[:6].hex()
+
+
+def _sha256(value: Any) -> bytes:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()

@@ -3,16 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-import grpc
-
 from peer.transport.generated import rwpeer_pb2 as pb
 from peer.transport.generated.rwpeer_pb2_grpc import PeerStub
 from peer.transport.messages import MalformedError, encode_journey
+from peer.transport.streams import CALL_FAILURES
 from peer.transport.terms import Terms
 from peer.wire.codec import Packet
-
-# Writing to a call that has ended raises InvalidStateError.
-CALL_FAILURES = (grpc.aio.AioRpcError, asyncio.InvalidStateError, TimeoutError, MalformedError)
 
 
 class Transfer:

@@ -47,12 +47,7 @@ class PeerStub:
         self.Survey = channel.unary_unary(
                 '/rwpeer.v1.Peer/Survey',
                 request_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Tree.SerializeToString,
-                response_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Description.FromString,
-                _registered_method=True)
-        self.Status = channel.unary_unary(
-                '/rwpeer.v1.Peer/Status',
-                request_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Empty.SerializeToString,
-                response_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.StatusReply.FromString,
+                response_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Json.FromString,
                 _registered_method=True)
 
 
@@ -81,13 +76,6 @@ class PeerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Status(self, request, context):
-        """How the whole network stands, as this peer sees it.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
 
 def add_PeerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -104,12 +92,7 @@ def add_PeerServicer_to_server(servicer, server):
             'Survey': grpc.unary_unary_rpc_method_handler(
                     servicer.Survey,
                     request_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Tree.FromString,
-                    response_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Description.SerializeToString,
-            ),
-            'Status': grpc.unary_unary_rpc_method_handler(
-                    servicer.Status,
-                    request_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Empty.FromString,
-                    response_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.StatusReply.SerializeToString,
+                    response_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Json.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -192,7 +175,7 @@ class Peer:
             target,
             '/rwpeer.v1.Peer/Survey',
             peer_dot_transport_dot_generated_dot_rwpeer__pb2.Tree.SerializeToString,
-            peer_dot_transport_dot_generated_dot_rwpeer__pb2.Description.FromString,
+            peer_dot_transport_dot_generated_dot_rwpeer__pb2.Json.FromString,
             options,
             channel_credentials,
             insecure,
@@ -202,6 +185,159 @@ class Peer:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class ControlStub:
+    """Answered also by a peer that cannot take part in the run.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Status = channel.unary_unary(
+                '/rwpeer.v1.Control/Status',
+                request_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Empty.SerializeToString,
+                response_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Json.FromString,
+                _registered_method=True)
+        self.Follow = channel.unary_unary(
+                '/rwpeer.v1.Control/Follow',
+                request_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Cursor.SerializeToString,
+                response_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Records.FromString,
+                _registered_method=True)
+        self.ReadCharter = channel.unary_unary(
+                '/rwpeer.v1.Control/ReadCharter',
+                request_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Empty.SerializeToString,
+                response_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Blob.FromString,
+                _registered_method=True)
+        self.Amend = channel.stream_stream(
+                '/rwpeer.v1.Control/Amend',
+                request_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Amendment.SerializeToString,
+                response_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Standing.FromString,
+                _registered_method=True)
+        self.NewKey = channel.unary_unary(
+                '/rwpeer.v1.Control/NewKey',
+                request_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Empty.SerializeToString,
+                response_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Blob.FromString,
+                _registered_method=True)
+        self.Certify = channel.unary_unary(
+                '/rwpeer.v1.Control/Certify',
+                request_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Blob.SerializeToString,
+                response_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Empty.FromString,
+                _registered_method=True)
+        self.Export = channel.unary_stream(
+                '/rwpeer.v1.Control/Export',
+                request_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Wanted.SerializeToString,
+                response_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Exported.FromString,
+                _registered_method=True)
+
+
+class ControlServicer:
+    """Answered also by a peer that cannot take part in the run.
+    """
+
+    def Status(self, request, context):
+        """How the whole network stands, as this peer sees it, as `rwpeer status --json` prints it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Follow(self, request, context):
+        """This peer's records from that place on. It waits a while if there are none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadCharter(self, request, context):
+        """The signed charter, or nothing if there has been no amendment.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Amend(self, request_iterator, context):
+        """The caller's edition; if the callee's is older, the signed charter; and if the callee asks
+        for them, the starting weights in chunks. Each message is answered.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def NewKey(self, request, context):
+        """The rest is for the operator alone.
+
+        The public half of a new key, in PEM. It is put to use by `Certify`, with its certificate.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Certify(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Export(self, request, context):
+        """The newest model of a run: what it is, and then its safetensors file in chunks.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ControlServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Status': grpc.unary_unary_rpc_method_handler(
+                    servicer.Status,
+                    request_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Empty.FromString,
+                    response_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Json.SerializeToString,
+            ),
+            'Follow': grpc.unary_unary_rpc_method_handler(
+                    servicer.Follow,
+                    request_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Cursor.FromString,
+                    response_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Records.SerializeToString,
+            ),
+            'ReadCharter': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadCharter,
+                    request_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Empty.FromString,
+                    response_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Blob.SerializeToString,
+            ),
+            'Amend': grpc.stream_stream_rpc_method_handler(
+                    servicer.Amend,
+                    request_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Amendment.FromString,
+                    response_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Standing.SerializeToString,
+            ),
+            'NewKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.NewKey,
+                    request_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Empty.FromString,
+                    response_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Blob.SerializeToString,
+            ),
+            'Certify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Certify,
+                    request_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Blob.FromString,
+                    response_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Empty.SerializeToString,
+            ),
+            'Export': grpc.unary_stream_rpc_method_handler(
+                    servicer.Export,
+                    request_deserializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Wanted.FromString,
+                    response_serializer=peer_dot_transport_dot_generated_dot_rwpeer__pb2.Exported.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'rwpeer.v1.Control', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('rwpeer.v1.Control', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Control:
+    """Answered also by a peer that cannot take part in the run.
+    """
 
     @staticmethod
     def Status(request,
@@ -217,9 +353,171 @@ class Peer:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/rwpeer.v1.Peer/Status',
+            '/rwpeer.v1.Control/Status',
             peer_dot_transport_dot_generated_dot_rwpeer__pb2.Empty.SerializeToString,
-            peer_dot_transport_dot_generated_dot_rwpeer__pb2.StatusReply.FromString,
+            peer_dot_transport_dot_generated_dot_rwpeer__pb2.Json.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Follow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rwpeer.v1.Control/Follow',
+            peer_dot_transport_dot_generated_dot_rwpeer__pb2.Cursor.SerializeToString,
+            peer_dot_transport_dot_generated_dot_rwpeer__pb2.Records.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadCharter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rwpeer.v1.Control/ReadCharter',
+            peer_dot_transport_dot_generated_dot_rwpeer__pb2.Empty.SerializeToString,
+            peer_dot_transport_dot_generated_dot_rwpeer__pb2.Blob.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Amend(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/rwpeer.v1.Control/Amend',
+            peer_dot_transport_dot_generated_dot_rwpeer__pb2.Amendment.SerializeToString,
+            peer_dot_transport_dot_generated_dot_rwpeer__pb2.Standing.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def NewKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rwpeer.v1.Control/NewKey',
+            peer_dot_transport_dot_generated_dot_rwpeer__pb2.Empty.SerializeToString,
+            peer_dot_transport_dot_generated_dot_rwpeer__pb2.Blob.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Certify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rwpeer.v1.Control/Certify',
+            peer_dot_transport_dot_generated_dot_rwpeer__pb2.Blob.SerializeToString,
+            peer_dot_transport_dot_generated_dot_rwpeer__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Export(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rwpeer.v1.Control/Export',
+            peer_dot_transport_dot_generated_dot_rwpeer__pb2.Wanted.SerializeToString,
+            peer_dot_transport_dot_generated_dot_rwpeer__pb2.Exported.FromString,
             options,
             channel_credentials,
             insecure,

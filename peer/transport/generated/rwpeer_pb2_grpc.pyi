@@ -22,10 +22,8 @@ class PeerStub:
     """
     Gossip: _aio.StreamUnaryMultiCallable[_rwpeer_pb2.Pulse, _rwpeer_pb2.Empty]
     """One long call per direction of a link: a hello, then heartbeats."""
-    Survey: _aio.UnaryUnaryMultiCallable[_rwpeer_pb2.Tree, _rwpeer_pb2.Description]
+    Survey: _aio.UnaryUnaryMultiCallable[_rwpeer_pb2.Tree, _rwpeer_pb2.Json]
     """Describes the data of the callee and of the peers below it, pooled."""
-    Status: _aio.UnaryUnaryMultiCallable[_rwpeer_pb2.Empty, _rwpeer_pb2.StatusReply]
-    """How the whole network stands, as this peer sees it."""
 
 class PeerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -50,16 +48,96 @@ class PeerServicer(metaclass=_abc_1.ABCMeta):
     def Survey(
         self,
         request: _rwpeer_pb2.Tree,
-        context: _aio.ServicerContext[_rwpeer_pb2.Tree, _abc.Awaitable[_rwpeer_pb2.Description]],
-    ) -> _abc.Awaitable[_rwpeer_pb2.Description]:
+        context: _aio.ServicerContext[_rwpeer_pb2.Tree, _abc.Awaitable[_rwpeer_pb2.Json]],
+    ) -> _abc.Awaitable[_rwpeer_pb2.Json]:
         """Describes the data of the callee and of the peers below it, pooled."""
+
+def add_PeerServicer_to_server(servicer: PeerServicer, server: _aio.Server) -> None: ...
+
+class ControlStub:
+    """Answered also by a peer that cannot take part in the run."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Status: _aio.UnaryUnaryMultiCallable[_rwpeer_pb2.Empty, _rwpeer_pb2.Json]
+    """How the whole network stands, as this peer sees it, as `rwpeer status --json` prints it."""
+    Follow: _aio.UnaryUnaryMultiCallable[_rwpeer_pb2.Cursor, _rwpeer_pb2.Records]
+    """This peer's records from that place on. It waits a while if there are none."""
+    ReadCharter: _aio.UnaryUnaryMultiCallable[_rwpeer_pb2.Empty, _rwpeer_pb2.Blob]
+    """The signed charter, or nothing if there has been no amendment."""
+    Amend: _aio.StreamStreamMultiCallable[_rwpeer_pb2.Amendment, _rwpeer_pb2.Standing]
+    """The caller's edition; if the callee's is older, the signed charter; and if the callee asks
+    for them, the starting weights in chunks. Each message is answered.
+    """
+    NewKey: _aio.UnaryUnaryMultiCallable[_rwpeer_pb2.Empty, _rwpeer_pb2.Blob]
+    """The rest is for the operator alone.
+
+    The public half of a new key, in PEM. It is put to use by `Certify`, with its certificate.
+    """
+    Certify: _aio.UnaryUnaryMultiCallable[_rwpeer_pb2.Blob, _rwpeer_pb2.Empty]
+    Export: _aio.UnaryStreamMultiCallable[_rwpeer_pb2.Wanted, _rwpeer_pb2.Exported]
+    """The newest model of a run: what it is, and then its safetensors file in chunks."""
+
+class ControlServicer(metaclass=_abc_1.ABCMeta):
+    """Answered also by a peer that cannot take part in the run."""
 
     @_abc_1.abstractmethod
     def Status(
         self,
         request: _rwpeer_pb2.Empty,
-        context: _aio.ServicerContext[_rwpeer_pb2.Empty, _abc.Awaitable[_rwpeer_pb2.StatusReply]],
-    ) -> _abc.Awaitable[_rwpeer_pb2.StatusReply]:
-        """How the whole network stands, as this peer sees it."""
+        context: _aio.ServicerContext[_rwpeer_pb2.Empty, _abc.Awaitable[_rwpeer_pb2.Json]],
+    ) -> _abc.Awaitable[_rwpeer_pb2.Json]:
+        """How the whole network stands, as this peer sees it, as `rwpeer status --json` prints it."""
 
-def add_PeerServicer_to_server(servicer: PeerServicer, server: _aio.Server) -> None: ...
+    @_abc_1.abstractmethod
+    def Follow(
+        self,
+        request: _rwpeer_pb2.Cursor,
+        context: _aio.ServicerContext[_rwpeer_pb2.Cursor, _abc.Awaitable[_rwpeer_pb2.Records]],
+    ) -> _abc.Awaitable[_rwpeer_pb2.Records]:
+        """This peer's records from that place on. It waits a while if there are none."""
+
+    @_abc_1.abstractmethod
+    def ReadCharter(
+        self,
+        request: _rwpeer_pb2.Empty,
+        context: _aio.ServicerContext[_rwpeer_pb2.Empty, _abc.Awaitable[_rwpeer_pb2.Blob]],
+    ) -> _abc.Awaitable[_rwpeer_pb2.Blob]:
+        """The signed charter, or nothing if there has been no amendment."""
+
+    @_abc_1.abstractmethod
+    def Amend(
+        self,
+        request_iterator: _abc.AsyncIterator[_rwpeer_pb2.Amendment],
+        context: _aio.ServicerContext[_abc.AsyncIterator[_rwpeer_pb2.Amendment], _abc.AsyncIterator[_rwpeer_pb2.Standing]],
+    ) -> _abc.AsyncIterator[_rwpeer_pb2.Standing]:
+        """The caller's edition; if the callee's is older, the signed charter; and if the callee asks
+        for them, the starting weights in chunks. Each message is answered.
+        """
+
+    @_abc_1.abstractmethod
+    def NewKey(
+        self,
+        request: _rwpeer_pb2.Empty,
+        context: _aio.ServicerContext[_rwpeer_pb2.Empty, _abc.Awaitable[_rwpeer_pb2.Blob]],
+    ) -> _abc.Awaitable[_rwpeer_pb2.Blob]:
+        """The rest is for the operator alone.
+
+        The public half of a new key, in PEM. It is put to use by `Certify`, with its certificate.
+        """
+
+    @_abc_1.abstractmethod
+    def Certify(
+        self,
+        request: _rwpeer_pb2.Blob,
+        context: _aio.ServicerContext[_rwpeer_pb2.Blob, _abc.Awaitable[_rwpeer_pb2.Empty]],
+    ) -> _abc.Awaitable[_rwpeer_pb2.Empty]: ...
+
+    @_abc_1.abstractmethod
+    def Export(
+        self,
+        request: _rwpeer_pb2.Wanted,
+        context: _aio.ServicerContext[_rwpeer_pb2.Wanted, _abc.AsyncIterator[_rwpeer_pb2.Exported]],
+    ) -> _abc.AsyncIterator[_rwpeer_pb2.Exported]:
+        """The newest model of a run: what it is, and then its safetensors file in chunks."""
+
+def add_ControlServicer_to_server(servicer: ControlServicer, server: _aio.Server) -> None: ...

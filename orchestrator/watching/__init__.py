@@ -1,0 +1,1 @@
+"""Watching a live network: its records, the dashboard, and TensorBoard."""
