@@ -318,7 +318,7 @@ class Daemon:
             updates = visit.copy.journey.stamp.updates + visit.steps
             figures = {"updates": updates, "total": self._node.rules.updates, "loss": trained.loss}
             text = "trained to %(updates)d of %(total)d updates, loss %(loss).4f"
-            _log.info(text, figures, extra={"event": "visit", **figures})
+            _log.info(text, figures, extra={"event": "visit", "steps": visit.steps, **figures})
             self._dispatch(trained.as_event(visit))
 
     async def _send(self, send: ev.Send, sending: Awaitable[tuple[Receipt, int]]) -> None:

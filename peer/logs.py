@@ -12,14 +12,14 @@ _USUAL = vars(logging.makeLogRecord({})).keys() | {"message", "asctime"}
 
 
 class _Json(logging.Formatter):
-    def __init__(self, peer: str) -> None:
+    def __init__(self, peer: str, run: int) -> None:
         super().__init__()
-        self._peer = peer
+        self._origin = {"peer": peer, "run": run}
 
     def format(self, record: logging.LogRecord) -> str:
         fields = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "peer": self._peer,
+            **self._origin,
             "level": record.levelname.lower(),
             "message": record.getMessage(),
         }
@@ -33,10 +33,10 @@ class _Json(logging.Formatter):
         return json.dumps(fields | extra, default=str)
 
 
-def log_as(name: str, log_format: LogFormat = "text") -> None:
+def log_as(name: str, log_format: LogFormat = "text", run: int = 1) -> None:
     faulthandler.enable()  # a crash in a library would otherwise leave no trace
     logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s", force=True)
     if log_format == "json":
-        logging.root.handlers[0].setFormatter(_Json(name))
+        logging.root.handlers[0].setFormatter(_Json(name, run))
         logging.captureWarnings(True)
     logging.getLogger("peer").setLevel(logging.INFO)

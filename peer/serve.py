@@ -56,7 +56,7 @@ def serve(path: Path, metrics: str | None = None, log_format: LogFormat = "text"
         for address in filter(None, (folder.config.listen, metrics)):
             check_port(address)
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # nothing is held yet
-        log_as(folder.config.name, log_format)
+        log_as(folder.config.name, log_format, folder.config.run_number)
         part = _part_in_the_run(folder) if folder.is_member else ""
         status = asyncio.new_event_loop().run_until_complete(_run(folder, part, metrics))
     sys.stdout.flush()

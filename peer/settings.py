@@ -115,7 +115,7 @@ class Settings(BaseModel):
     )
     batch_size: Count = Field(128, description="Samples per update (32 for digits and images).")
     seed: int = Field(0, ge=0, lt=2**32, description="Fixes the model, data, graph and walk.")
-    evaluations: int = Field(10, ge=1, description="How often `run` and `simulate` test the model.")
+    evaluations: int = Field(10, ge=1, description="How often the model is tested.")
     codec: Literal["none", "delta"] = Field(
         "delta", description="none sends the exact weights, delta their rounded change."
     )

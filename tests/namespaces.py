@@ -15,19 +15,19 @@ class NetworkHost(NamedTuple):
         return ["ip", "netns", "exec", self.namespace, *map(str, words)]
 
 
-def _ip(arguments: str) -> None:
+def ip(arguments: str) -> None:
     subprocess.run(["ip", *arguments.split()], check=True, capture_output=True)
 
 
 @contextmanager
 def namespace(name: str) -> Iterator[str]:
     name = f"rwpeer-{os.getpid()}-{name}"
-    _ip(f"netns add {name}")
+    ip(f"netns add {name}")
     try:
-        _ip(f"-n {name} link set lo up")
+        ip(f"-n {name} link set lo up")
         yield name
     finally:
-        _ip(f"netns delete {name}")
+        ip(f"netns delete {name}")
 
 
 @contextmanager
@@ -35,13 +35,13 @@ def bridged_hosts(count: int) -> Iterator[list[NetworkHost]]:
     """The bridge has a namespace too, so nothing touches the machine's own network."""
     with ExitStack() as cleanup:
         switch = cleanup.enter_context(namespace("switch"))
-        _ip(f"-n {switch} link add bridge0 up type bridge")
+        ip(f"-n {switch} link add bridge0 up type bridge")
         hosts = []
         for index in range(count):
             host = NetworkHost(cleanup.enter_context(namespace(str(index))), f"10.77.0.{index + 1}")
-            _ip(f"-n {switch} link add port{index} type veth peer name eth0 netns {host.namespace}")
-            _ip(f"-n {switch} link set port{index} master bridge0 up")
-            _ip(f"-n {host.namespace} address add {host.ip}/24 dev eth0")
-            _ip(f"-n {host.namespace} link set eth0 up")
+            ip(f"-n {switch} link add port{index} type veth peer name eth0 netns {host.namespace}")
+            ip(f"-n {switch} link set port{index} master bridge0 up")
+            ip(f"-n {host.namespace} address add {host.ip}/24 dev eth0")
+            ip(f"-n {host.namespace} link set eth0 up")
             hosts.append(host)
         yield hosts

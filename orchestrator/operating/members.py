@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from orchestrator import provisioning
 from orchestrator.operating.console import Console
-from orchestrator.operating.mending import edges_of, edges_with, edges_without, members_on
+from orchestrator.operating.mending import with_member, without_member
 from orchestrator.systemd import write_unit
 from peer.charter import Charter, Member
 from peer.errors import RunError, UserError, suggest
@@ -54,9 +54,7 @@ async def add(console: Console, new: Newcomer, folder: Path) -> None:
         key_id=_new_key_id(),
         joined=edition,
     )
-    everyone = {each.name: each for each in (*charter.members, member)}  # one back keeps its place
-    edges = edges_with(charter, new.name, new.neighbours)
-    members = members_on(edges, list(everyone.values()), charter.settings)
+    members = with_member(charter, member, new.neighbours)
     if new.share and not members[0].share:
         raise UserError("--share needs two-way edges, and transition = 'metropolis-hastings'.")
     amended = console.signed(edition=edition, members=members)
@@ -104,17 +102,12 @@ async def remove(console: Console, name: str, patience_s: float) -> bool:
     if charter.staying == [member]:
         raise UserError(f"{name} is the last member.")
     await console.avoid(name)
-    edges, has_gone = edges_without(charter, name), name not in console.status["up"]
-    if patience_s and member.standing == "member":
-        before = edges_of(charter.staying)
-        both = {n: edges[n] | (before[n] & {name}) for n in edges} | {name: before[name]}
-        leaving = member.model_copy(update={"standing": "leaving"})
-        members = [leaving if each is member else each for each in charter.members]
-        await console.amend(console.signed(members=members_on(both, members, charter.settings)))
+    leaving, removed = without_member(charter, name)
+    has_gone = name not in console.status["up"]
     if patience_s:
+        await console.amend(console.signed(members=leaving))
         has_gone = await console.wait_until(lambda status: name not in status["up"], patience_s)
-    members_now = members_on(edges, charter.members, charter.settings)
-    await console.amend(console.signed(members=members_now))
+    await console.amend(console.signed(members=removed))
     return has_gone
 
 

@@ -19,7 +19,25 @@ def edges_of(members: Sequence[Member]) -> Edges:
     return {member.name: names.intersection(member.sends_to) for member in members}
 
 
-def edges_with(charter: Charter, name: str, neighbours: Sequence[str]) -> Edges:
+def with_member(charter: Charter, new: Member, neighbours: Sequence[str]) -> tuple[Member, ...]:
+    everyone = {member.name: member for member in (*charter.members, new)}  # each at its old place
+    edges = _edges_with(charter, new.name, neighbours)
+    return members_on(edges, list(everyone.values()), charter.settings)
+
+
+def without_member(charter: Charter, name: str) -> tuple[tuple[Member, ...], tuple[Member, ...]]:
+    """While it leaves, with its own edges and those that close the gap; and once it has left."""
+    before, after = edges_of(charter.staying), _edges_without(charter, name)
+    both = {other: after[other] | (before[other] & {name}) for other in after}
+    both[name] = before.get(name, set())
+    members = [
+        member.model_copy(update={"standing": "leaving"}) if member.name == name else member
+        for member in charter.members
+    ]
+    return members_on(both, members, charter.settings), members_on(after, members, charter.settings)
+
+
+def _edges_with(charter: Charter, name: str, neighbours: Sequence[str]) -> Edges:
     """A built-in shape is kept. Otherwise the newcomer joins those with the fewest edges."""
     edges = edges_of(charter.staying)
     if not neighbours and _has_its_shape(charter):
@@ -37,7 +55,7 @@ def edges_with(charter: Charter, name: str, neighbours: Sequence[str]) -> Edges:
     return edges
 
 
-def edges_without(charter: Charter, name: str) -> Edges:
+def _edges_without(charter: Charter, name: str) -> Edges:
     """A built-in shape is kept. Otherwise the gap is closed where the graph would fall apart."""
     edges = edges_of([member for member in charter.staying if member.name != name])
     if _has_its_shape(charter):
