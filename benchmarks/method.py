@@ -16,7 +16,8 @@ import typer
 
 from benchmarks.method_cases import CASES, Case
 from orchestrator.run_folder import METRICS_FILE, Plan, RunFolder
-from peer.settings import PAPERS, TUNED, parse_settings
+from peer.catalog import PAPERS, TUNED
+from peer.settings import parse_settings
 
 Run = dict[str, Any]
 RUNS_FILE = Path(__file__).parent / "method.jsonl"

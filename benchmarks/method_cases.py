@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from peer.settings import PAPERS
+from peer.catalog import PAPERS
 
 _TUNED = "peer.learning.tuned"
 _SKEWED = "dirichlet:0.1"

@@ -3,7 +3,7 @@
 import json
 import platform
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from orchestrator import run_folder as files
@@ -27,6 +27,7 @@ class Outcome(NamedTuple):
     final: Copy
     troubles: dict[str, str]
     simulated_seconds: float | None = None
+    figures: Mapping[str, Any] = {}  # for the result, where a walk's do not apply
 
 
 class Experiment:
@@ -105,10 +106,12 @@ class Experiment:
         )
         figures, metrics = self._test(outcome)
         counts = {"updates": updates, "hops": journey.hops, "bytes_sent": journey.bytes_sent}
+        walks = {"relative_communication": journey.hops * state.models_per_hop / updates}
+        models_sent = (walks | dict(outcome.figures))["relative_communication"] * updates
         if figures:
-            self.journal.write("evaluation", **counts, **figures)
+            self.journal.write("evaluation", **counts, models_sent=models_sent, **figures)
         self.catch_up()
-        self._write_metrics(Journal(path / files.JOURNAL_FILE).read_new())
+        self._write_metrics(records := Journal(path / files.JOURNAL_FILE).read_new())
         visits = dict(zip(self.plan.graph.names, journey.visits, strict=True))
         result = {
             "format": files.RUN_FORMAT,
@@ -122,7 +125,9 @@ class Experiment:
             "schema": json.loads(schema or "null"),
             "has_objects": any(slot.name == OBJECTS for slot in state.layout.slots),
             "final_bytes_sent": self.tally.final_bytes_sent,
-            "relative_communication": journey.hops / updates,
+            **walks,
+            "gradient_evaluations": sum(each.get("gradients", 0) for each in _once(records)),
+            **outcome.figures,
             "visits": visits,
             "unseen": [name for name, count in visits.items() if not count],
             "reroutes": journey.reroutes,
@@ -146,10 +151,14 @@ class Experiment:
 
 
 def _metric_lines(records: list[Record]) -> bytes:
+    return files.as_lines(_once(records))
+
+
+def _once(records: list[Record]) -> list[Record]:
     """A visit or an evaluation that was done again, after an interruption, stands once."""
     latest = {
         (record["kind"], record["updates"], record.get("peer"), record.get("turn")): record
         for record in records
         if record["kind"] in ("visit", "evaluation")
     }
-    return files.as_lines(latest.values())
+    return list(latest.values())

@@ -14,12 +14,13 @@ from orchestrator.task_files import task_files
 from orchestrator.topology import build_graph
 from peer import folder as files
 from peer.addresses import LOOPBACK, MAX_PORT
+from peer.catalog import OUTAGE_SETTINGS
 from peer.charter import Charter, Member
 from peer.disk import write_durably
 from peer.errors import UserError
 from peer.folder import OPERATOR, Folder, Keys, PeerConfig, PeerFolder, write_key
 from peer.protocol.graph import Graph
-from peer.settings import OUTAGE_SETTINGS, Settings
+from peer.settings import Settings
 from peer.signing import sign
 from peer.transport.identity import OPERATORS_NAME, certified_name
 
@@ -28,7 +29,15 @@ def new_run_id() -> str:
     return secrets.token_hex(8)
 
 
-def refuse_outages(settings: Settings) -> None:
+def refuse_rounds(settings: Settings) -> None:
+    if settings.in_rounds:
+        raise UserError(
+            f"{settings.algorithm} needs a server or rounds, so only `rwpeer simulate` runs it."
+        )
+
+
+def refuse_unless_for_hosts(settings: Settings) -> None:
+    refuse_rounds(settings)
     if given := [key for key in OUTAGE_SETTINGS if getattr(settings, key)]:
         raise UserError(f"'{given[0]}' stages faults in `run` and `simulate`, not on real hosts.")
 
@@ -49,15 +58,17 @@ def init_network(
     """Peers on `hosts`, or on this machine's loopback ports."""
     graph = build_graph(settings, list(hosts) if hosts else None)
     settings = settings.for_peers(len(graph)).model_copy(update={"peers": len(graph)})
-    refuse_outages(settings)
+    refuse_unless_for_hosts(settings)
     if not hosts and base_port + len(graph) - 1 > MAX_PORT:
         raise UserError(f"{len(graph)} ports from {base_port} would pass the last, {MAX_PORT}.")
     if not hosts and settings.data and not Path(settings.data).exists():
         raise UserError(f"The data is missing: {settings.data} does not exist.")
     sources = task_files(settings.task)
-    code = _by_place([sources, *(task_files(str(task.resolve())) for task in later_tasks)])
+    others = [settings.algorithm, *(str(task.resolve()) for task in later_tasks)]
+    code = _by_place([sources, *map(task_files, others)])
     refuse_unless_empty(root)
 
+    settings = settings.model_copy(update={"algorithm": Path(settings.algorithm).name})
     if sources:
         data = settings.data or (None if hosts else str(sources[0].parent))
         settings = settings.model_copy(update={"task": sources[0].name, "data": data})

@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.outages import Outages
-from orchestrator.provisioning import new_run_id
+from orchestrator.provisioning import new_run_id, refuse_rounds
 from orchestrator.task_files import task_files
 from orchestrator.topology import build_graph
 from peer.disk import write_durably
 from peer.errors import UserError
 from peer.protocol.graph import Graph
 from peer.serve import LOCK_FILE, lock_folder
-from peer.settings import BUILT_IN_TOPOLOGIES, Settings
+from peer.settings import BUILT_IN_TOPOLOGIES, CODE_SETTINGS, Settings
 
 RUN_FORMAT = 1
 RUN_FILE, RESULT_FILE, METRICS_FILE = "run.json", "result.json", "metrics.jsonl"
@@ -39,6 +39,8 @@ class Plan:
 
     @classmethod
     def make(cls, command: str, settings: Settings) -> "Plan":
+        if command == "run":
+            refuse_rounds(settings)
         graph = build_graph(settings)
         settings = settings.for_peers(len(graph)).model_copy(update={"peers": len(graph)})
         return cls(command, settings, graph, Outages(settings, graph.names))
@@ -47,10 +49,10 @@ class Plan:
     def sources(self) -> dict[str, Any]:
         """What the settings only point to."""
         sources: dict[str, Any] = {}
-        if files := task_files(self.settings.task):
-            sources["task_sha256"] = hashlib.sha256(
-                b"".join(map(Path.read_bytes, files))
-            ).hexdigest()
+        for key in CODE_SETTINGS:
+            if files := task_files(getattr(self.settings, key)):
+                code = b"".join(map(Path.read_bytes, files))
+                sources[f"{key}_sha256"] = hashlib.sha256(code).hexdigest()
         if self.settings.topology not in BUILT_IN_TOPOLOGIES:
             names, successors = self.graph.names, self.graph.successors
             sources["edges"] = [

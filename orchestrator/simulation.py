@@ -5,6 +5,7 @@ from functools import partial
 
 from orchestrator.checkpoint import Checkpoint, Position
 from orchestrator.experiment import Experiment, Outcome
+from orchestrator.rounds.conductor import play_rounds
 from orchestrator.run_folder import CHECKPOINT_FOLDER
 from orchestrator.virtual.disk import VirtualDisk
 from orchestrator.virtual.network import Carrier, VirtualNetwork
@@ -24,6 +25,8 @@ _PATIENCE_TIMEOUTS = 100
 
 def simulate(experiment: Experiment) -> Outcome:
     experiment.learner.data.start_workers()
+    if experiment.plan.settings.in_rounds:
+        return play_rounds(experiment)
     return _with_outages(experiment) if experiment.plan.outages else _undisturbed(experiment)
 
 
@@ -60,7 +63,7 @@ def _undisturbed(experiment: Experiment) -> Outcome:
     disks = [VirtualDisk() for _ in graph.names]
     now = Position(experiment.learner.first_copy(), disks)
     checkpoint = Checkpoint(experiment.folder.path / CHECKPOINT_FOLDER, experiment.folder.run)
-    checkpoint.restore(now)
+    now.restore(checkpoint.load())
     carry = _carrier(experiment, disks)
     while True:
         holder, copy = now.peer, _after_visit(experiment, now)
@@ -74,7 +77,7 @@ def _undisturbed(experiment: Experiment) -> Outcome:
             copy, size_bytes = carry(holder, now.peer, leaving)
             copy = copy._replace(journey=copy.journey.after_sending(size_bytes))
         now.copy = copy
-        checkpoint.save_if_due(now)
+        checkpoint.save_if_due(now.saved)
 
 
 def _after_visit(experiment: Experiment, now: Position) -> Copy:

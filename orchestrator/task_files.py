@@ -1,20 +1,19 @@
-"""The files that make up a user's task."""
+"""The files that make up a user's task or algorithm."""
 
 import contextlib
 from modulefinder import ModuleFinder
 from pathlib import Path
 
 from peer.errors import UserError
-from peer.settings import BUILT_IN_TASKS
 
 
 def task_files(task: str) -> list[Path]:
-    """The task file, then the modules beside it that it imports. Runs none of them."""
-    if task in BUILT_IN_TASKS:
+    """The file, then the modules beside it that it imports. Runs none of them."""
+    if not task.endswith(".py"):
         return []
     file = Path(task)
     if not file.is_file():
-        raise UserError(f"The task file {file} does not exist.")
+        raise UserError(f"The file {file} does not exist.")
     finder = ModuleFinder(path=[str(file.parent)])
     # The finder stumbles over bad code, which importing the task reports, and over folders
     # without an __init__.py.

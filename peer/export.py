@@ -18,7 +18,8 @@ MODEL_FORMAT = 1
 
 def model_file(copy: Copy, layout: Layout, frozen: Frozen | None) -> bytes:
     views = unpack(frozen.weights, Layout.from_json(frozen.layout)) if frozen else {}
-    tensors = {name: view.clone() for name, view in (views | unpack(copy.weights, layout)).items()}
+    views |= unpack(copy.weights, layout.of_model)
+    tensors = {name: view.clone() for name, view in views.items()}
     about = {
         "format": MODEL_FORMAT,
         "updates": copy.journey.stamp.updates,

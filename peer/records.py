@@ -4,10 +4,12 @@ import contextlib
 import math
 from typing import NamedTuple, Protocol
 
+from peer.learning.fast_path import FastPath
 from peer.learning.learner import Learner, VisitError
 from peer.learning.trainer import Progress, Trained
 from peer.protocol.events import Visit
 from peer.protocol.values import Copy, Score
+from peer.settings import Settings
 
 
 class Write(Protocol):
@@ -23,6 +25,17 @@ class Visitor(NamedTuple):
 
 def evaluation_fields(score: Score) -> dict[str, float | None]:
     return {"test_loss": None} | {f"test_{name}": mean for name, mean in score.means}
+
+
+def is_test_due(before: int, after: int, settings: Settings) -> bool:
+    """Between those counts of updates. The final model has a test of its own."""
+    marks = [updates * settings.evaluations // settings.updates for updates in (before, after)]
+    return marks[0] < marks[1] and after < settings.updates
+
+
+def path_fields(path: FastPath) -> dict[str, object]:
+    precision = str(path.precision).removeprefix("torch.")
+    return {"precision": precision, "layout": path.layout, "threads": path.threads}
 
 
 def recorded_visit(
@@ -42,21 +55,26 @@ def recorded_visit(
         if error.traceback:
             write("traceback", peer=visitor.name, text=error.traceback)
         raise
+    trainer = learner.trainer(trained.schema)
     where = {"updates": after, "hops": journey.hops, "bytes_sent": journey.bytes_sent}
-    marks = [updates * settings.evaluations // settings.updates for updates in (before, after)]
-    due = marks[0] < marks[1] and after < settings.updates
+    models_sent = journey.hops * trainer.state.models_per_hop
     score, copy = Score(), Copy(journey, trained.weights, schema=trained.schema)
     with contextlib.suppress(VisitError):  # the training is sound; the last test will report it
-        if due:
+        if is_test_due(before, after, settings):
             score = learner.score(copy, visitor.tested_shard, progress, exact=False)
     loss = trained.loss if math.isfinite(trained.loss) else None  # JSON has no NaN
     write(
-        "visit", peer=visitor.name, turn=journey.turn, steps=visit.steps, **where, train_loss=loss
+        "visit",
+        peer=visitor.name,
+        turn=journey.turn,
+        steps=visit.steps,
+        gradients=trained.gradients,
+        **where,
+        models_sent=models_sent,
+        train_loss=loss,
     )
     if score.samples:
-        write("evaluation", **where, **evaluation_fields(score))
-    is_first = not journey.among(visitor.number + 1).visits[visitor.number]
-    if is_first and (path := learner.trainer(trained.schema).path):
-        precision = str(path.precision).removeprefix("torch.")
-        write("path", precision=precision, layout=path.layout, threads=path.threads)
+        write("evaluation", **where, models_sent=models_sent, **evaluation_fields(score))
+    if trainer.path and not journey.among(visitor.number + 1).visits[visitor.number]:
+        write("path", **path_fields(trainer.path))
     return trained

@@ -5,45 +5,52 @@ from collections.abc import Collection, Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
+from peer.catalog import (
+    ALGORITHMS,
+    ROUND_ALGORITHMS,
+    TASKS,
+    TUNED,
+    WALK_ALGORITHMS,
+    defaults_for,
+    unused_keys,
+)
 from peer.errors import UserError, suggest
 from peer.protocol.values import Rules
 
 MAX_PEERS = 4096
 MAX_IMAGE_SIZE = 4096
 SURVEYED_TASKS = ("images", "table")  # their model depends on what the hosts hold
-DATA_SETS = ("digits", "fashion-mnist", "cifar10", "cifar100")
-BUILT_IN_TASKS = (*DATA_SETS, *SURVEYED_TASKS)
+BUILT_IN_TASKS = tuple(TASKS)
 DECIMAL_MARKS = {"auto": None, "point": ".", "comma": ","}
 NAMED_WEIGHTS = ("imagenet", "none")
 BUILT_IN_TOPOLOGIES = ("ring", "expander", "exponential", "chord", "complete")
 NAMES_OR_PATHS = {
     "task": BUILT_IN_TASKS,
+    "algorithm": tuple(ALGORITHMS),
     "topology": BUILT_IN_TOPOLOGIES,
     "weights": NAMED_WEIGHTS,
     "data": (),
 }
-PAPERS, TUNED = "localized-sam", "localized-sam-tuned"
-_PAPERS_DEFAULTS = {"local_steps": 5, "learning_rate": 0.001, "codec": "none", "walk": "markov"}
-_TASKS_DEFAULTS = {
-    "digits": {"updates": 600, "batch_size": 32},
-    "images": {"updates": 1000, "batch_size": 32},
-    "table": {"updates": 1000},
-}
+CODE_SETTINGS = ("task", "algorithm")  # a name, or a Python file
 HOSTS_OWN = (
     *("data", "weights", "decimal_mark", "start_timeout_s"),
     *("precision", "device", "threads", "workers", "cuda_graphs"),
 )
-ONLY_FOR = {
-    PAPERS: ("damping", "second_moment"),
-    "table": ("label", "objective", "categorical", "ignore", "decimal_mark"),
-    "images": ("model", "weights", "freeze", "image_size"),
-}
 _LEAST_VISITS = 1.5  # per peer
-OUTAGE_SETTINGS = ("offline_share", "mean_down_s", "mean_up_s", "outages")
-_PARTITION_RANGES = {"dirichlet": (1e-3, 1e6), "similarity": (0.0, 100.0)}
+_PARTITIONS = {"uniform": None, "none": None, "dirichlet": (1e-3, 1e6), "similarity": (0, 100)}
+_COMPRESSORS = {"none": None, "top-k": (1e-9, 1), "quantize": (2, 16), "powersgd": (1, 1024)}
+_GREY_MODELS = ("cnn", "logistic")
 
 Walk = Literal["markov", "non-backtracking", "self-repellent"]
 WALKS = get_args(Walk)
@@ -65,6 +72,7 @@ class Settings(BaseModel):
         le=0.5,
         description="The share kept for testing: 0.1, or 0 if there is test data.",
     )
+    validation: bool = Field(False, description="Test on the holdout, not the test data: to tune.")
 
     label: str | None = Field(None, description="The column to predict.")
     objective: Literal["auto", "classification", "regression"] = Field(
@@ -74,7 +82,10 @@ class Settings(BaseModel):
     ignore: tuple[str, ...] = Field((), description="Columns to leave out.")
     decimal_mark: Literal["auto", "point", "comma"] = Field("auto", description="As in 1.5 or 1,5.")
 
-    model: str = Field("resnet18", description="One of torchvision's classifiers.")
+    model: str = Field(
+        "resnet18",
+        description="One of torchvision's. For fashion-mnist and emnist: cnn or logistic.",
+    )
     weights: str = Field("imagenet", description="To start from: imagenet, none, or a file.")
     freeze: bool = Field(False, description="Train the last layer alone.")
     image_size: int = Field(
@@ -97,9 +108,10 @@ class Settings(BaseModel):
         "non-backtracking", description="non-backtracking, self-repellent, or the paper's: markov."
     )
 
-    algorithm: Literal["localized-sam-tuned", "localized-sam"] = Field(
-        "localized-sam-tuned",
-        description=f"{TUNED}, or the paper's {PAPERS} with the paper's K, step, walk and codec.",
+    algorithm: str = Field(
+        TUNED,
+        description=f"{', '.join(WALK_ALGORITHMS)}, or a file (.py). In `simulate` also "
+        f"{', '.join(ROUND_ALGORITHMS)}. Each brings its own defaults.",
     )
     updates: Count = Field(
         4000, description="The run's length (600 for digits, 1,000 for images and table)."
@@ -109,10 +121,13 @@ class Settings(BaseModel):
     )
     rho: float = Field(0.05, ge=0, description="The radius of SAM's ascent.")
     learning_rate: Positive = Field(0.038, description="The step, relative to the weights' size.")
-    damping: Positive = Field(1e-5, description=f"For {PAPERS}: delta, added to v under the root.")
+    damping: Positive = Field(1e-5, description="delta, added to v under the root.")
     second_moment: Literal["sum", "average"] = Field(
-        "sum", description=f"For {PAPERS}: v as a sum of squared gradients, or Adam's average."
+        "sum", description="v as a sum of squared gradients, or Adam's average."
     )
+    momentum: float = Field(0.9, ge=0, lt=1, description="theta: how much of m an update keeps.")
+    moment_bits: int | None = Field(None, ge=2, le=24, description="Quantize a v that travels.")
+    options: dict[str, int | float] = Field({}, description="For your own algorithm: a=1,b=0.5.")
     batch_size: Count = Field(128, description="Samples per update (32 for digits and images).")
     seed: int = Field(0, ge=0, lt=2**32, description="Fixes the model, data, graph and walk.")
     evaluations: int = Field(10, ge=1, description="How often the model is tested.")
@@ -121,6 +136,23 @@ class Settings(BaseModel):
     )
     coarseness: float = Field(
         1.5, gt=0, le=10, description="delta's rounding step, in units of a visit's change."
+    )
+
+    optimizer: Literal["sgd", "momentum", "adam"] = Field("sgd", description="The clients' update.")
+    weight_decay: float = Field(0, ge=0, description="Adds that many times w to each gradient.")
+    schedule: Literal["constant", "steps"] = Field(
+        "constant", description="steps warms up, and takes a tenth at 50% and 75% of the run."
+    )
+    clients: Count | None = Field(None, description="How many take part in a round: 4, or all.")
+    last_local_steps: Count | None = Field(None, description="K at the end, if it is to change.")
+    server_learning_rate: Positive = Field(1, description="Scales the clients' mean change.")
+    compressor: str = Field("none", description="top-k:SHARE, quantize:BITS or powersgd:RANK.")
+    mixing: Literal["static", "one-peer"] = Field("static", description="gossip's W.")
+    consensus_step: float = Field(0.3, gt=0, le=1, description="choco's gamma.")
+    buffer_size: Count = Field(10, description="The changes that fedbuff applies at once.")
+    pace_spread: float = Field(0.5, ge=0, le=10, description="fedbuff: sigma of the log of speed.")
+    target_accuracy: float | None = Field(
+        None, gt=0, le=1, description="End at the first test that reaches it."
     )
 
     precision: Literal["auto", "float32", "bfloat16"] = Field(
@@ -169,21 +201,25 @@ class Settings(BaseModel):
                     value = value.strip().lower()
                 elif key in ("shares", "outages"):
                     value = value.replace(",", " ").split()
+                elif key == "options":
+                    pairs = (pair.partition("=") for pair in value.split(",") if pair.strip())
+                    value = {name.strip(): number for name, _, number in pairs}
                 elif key in ("categorical", "ignore"):
                     value = [name.strip() for name in value.split(",") if name.strip()]
             elif isinstance(value, bool) and field and field.annotation is not bool:
                 raise ValueError(f"'{key}' cannot be true or false")
             values[key] = value
-        of_task = _TASKS_DEFAULTS.get(str(values.get("task", "digits")), {})
-        return of_task | (_PAPERS_DEFAULTS if values.get("algorithm") == PAPERS else {}) | values
+        return defaults_for(values) | values
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
-        for owner, keys in ONLY_FOR.items():
-            chosen = self.algorithm if owner == PAPERS else self.task
-            for key in keys if chosen != owner else ():
-                if getattr(self, key) != type(self).model_fields[key].default:
-                    raise ValueError(f"'{key}' is a setting of {owner}, not of {chosen}.")
+        values, fields = dict(self), type(self).model_fields
+        defaults = defaults_for(values)
+        for key, owner in unused_keys(values).items():
+            if values[key] != defaults.get(key, fields[key].default):
+                raise ValueError(f"'{key}' is no setting of {PurePath(owner).name}.")
+        if self.task in ("fashion-mnist", "emnist") and self.model not in _GREY_MODELS:
+            raise ValueError(f"The models of {self.task} are {' and '.join(_GREY_MODELS)}.")
         if self.task in SURVEYED_TASKS and self.data is None:
             raise ValueError(
                 f"The task {self.task} needs `data`: a CSV file, or a folder of images."
@@ -192,31 +228,32 @@ class Settings(BaseModel):
             raise ValueError("The task table needs `label`: the column to predict.")
         return self
 
-    @field_validator("task")
+    @field_validator(*CODE_SETTINGS)
     @classmethod
-    def _known_task(cls, task: str) -> str:
-        if task not in BUILT_IN_TASKS and not task.endswith(".py"):
-            choices = ", ".join(BUILT_IN_TASKS)
-            raise ValueError(f"use {choices} or a .py file.{suggest(task, BUILT_IN_TASKS)}")
-        return task
+    def _known_code(cls, name: str, about: ValidationInfo) -> str:
+        known = NAMES_OR_PATHS[str(about.field_name)]
+        if name not in known and not name.endswith(".py"):
+            raise ValueError(f"use {', '.join(known)} or a .py file.{suggest(name, known)}")
+        return name
 
     @field_validator("partition")
     @classmethod
     def _known_partition(cls, partition: str) -> str:
-        kind, _, argument = partition.lower().replace(" ", "").partition(":")
-        if kind in ("uniform", "none") and not argument:
-            return kind
-        if kind not in _PARTITION_RANGES:
-            hint = suggest(kind, ["uniform", "none", *_PARTITION_RANGES])
-            raise ValueError(f"use uniform, dirichlet:ALPHA, similarity:PERCENT or none.{hint}")
-        low, high = _PARTITION_RANGES[kind]
-        try:
-            number = float(argument.removesuffix("%") if kind == "similarity" else argument)
-        except ValueError:
-            number = math.nan
-        if not low <= number <= high:
-            raise ValueError(f"'{kind}:' has to be followed by a number from {low:g} to {high:g}")
-        return f"{kind}:{number:g}"
+        usage = "uniform, dirichlet:ALPHA, similarity:PERCENT or none"
+        return _kind_and_number(partition, _PARTITIONS, usage)
+
+    @field_validator("compressor")
+    @classmethod
+    def _known_compressor(cls, compressor: str) -> str:
+        usage = "top-k:SHARE, quantize:BITS, powersgd:RANK or none"
+        compressor = _kind_and_number(compressor, _COMPRESSORS, usage)
+        if "." in compressor and not compressor.startswith("top-k"):
+            raise ValueError("bits and ranks are whole numbers")
+        return compressor
+
+    @property
+    def in_rounds(self) -> bool:
+        return self.algorithm in ROUND_ALGORITHMS
 
     @property
     def rules(self) -> Rules:
@@ -236,8 +273,9 @@ class Settings(BaseModel):
 
     def for_run(self, sent: Self, imposed: Collection[str]) -> Self:
         """The operator's settings on this host. They cannot point to a file of their choosing."""
-        if sent.task != self.task and PurePath(sent.task).name != sent.task:
-            raise UserError(f"the task {sent.task!r:.80} is no file of the peer's own folder")
+        for key in CODE_SETTINGS:
+            if (name := getattr(sent, key)) not in (getattr(self, key), PurePath(name).name):
+                raise UserError(f"the {key} {name!r:.80} is no file of the peer's own folder")
         if "weights" in imposed and sent.weights not in NAMED_WEIGHTS:
             raise UserError("`weights` names a file")
         own = {key: getattr(self, key) for key in HOSTS_OWN if key not in imposed}
@@ -245,8 +283,26 @@ class Settings(BaseModel):
 
     def with_data_for(self, task: str) -> Self:
         """A built-in data set is not to be found where another task's data is."""
-        is_elsewhere = self.task in DATA_SETS and self.task != task
+        is_elsewhere = self.task in TASKS and self.task not in (task, *SURVEYED_TASKS)
         return self.model_copy(update={"data": None}) if is_elsewhere else self
+
+
+def _kind_and_number(
+    text: str, ranges: Mapping[str, tuple[float, float] | None], usage: str
+) -> str:
+    kind, _, argument = text.lower().replace(" ", "").partition(":")
+    if kind not in ranges or (argument and not ranges[kind]):
+        raise ValueError(f"use {usage}.{suggest(kind, ranges)}")
+    if (bounds := ranges[kind]) is None:
+        return kind
+    try:
+        number = float(argument.removesuffix("%") if kind == "similarity" else argument)
+    except ValueError:
+        number = math.nan
+    if not bounds[0] <= number <= bounds[1]:
+        low, high = bounds
+        raise ValueError(f"'{kind}:' has to be followed by a number from {low:g} to {high:g}")
+    return f"{kind}:{number:g}"
 
 
 def _is_built_in(key: str, value: str) -> bool:

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from benchmarks.fleet import RWPEER
-from orchestrator.cli.settings_options import load_settings
 from orchestrator.launcher import reserve_port
+from orchestrator.run_files import load_settings
 from peer.folder import PeerFolder
 from tests.helpers import contents, rwpeer
 

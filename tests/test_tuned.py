@@ -385,5 +385,5 @@ def test_the_updates_follow_the_data_unless_shares_are_given():
 
 
 def test_the_papers_settings_are_not_silently_ignored():
-    with pytest.raises(UserError, match="'second_moment' is a setting of localized-sam"):
+    with pytest.raises(UserError, match="'second_moment' is no setting of localized-sam-tuned"):
         parse_settings({"second_moment": "average"})

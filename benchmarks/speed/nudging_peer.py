@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from peer.catalog import TUNED
 from peer.learning.algorithm import LocalState, Site, trainable
 from peer.protocol.events import Visit
 from peer.serve import serve
-from peer.settings import TUNED, Settings
+from peer.settings import Settings
 
 PAUSE_FILE = "pause"  # while the peer's folder has one, a visit takes a second
 _NOISE_VALUES = 2**16
@@ -21,6 +22,7 @@ _NOISE_VALUES = 2**16
 class Nudge:
     def __init__(self, model: nn.Module, settings: Settings) -> None:
         self._model = model
+        self.travelling: dict[str, torch.Tensor] = {}
         self._noise = 1e-3 * torch.randn(_NOISE_VALUES)
         self._is_needed = settings.codec != "none"
 
@@ -37,7 +39,7 @@ class Nudge:
                 part.add_(self._noise[: len(part)])
         if Path(sys.argv[1], PAUSE_FILE).exists():
             time.sleep(1)
-        site.report(torch.zeros(()))
+        site.report(torch.zeros(()), 0)
         return 0.0
 
 

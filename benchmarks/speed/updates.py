@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.speed.rows import TASKS, Row, duration, in_turns, update_s
-from peer.settings import PAPERS
+from peer.catalog import PAPERS
 
 _ROUNDS = 2
 _GPU_LENGTHENING = 20

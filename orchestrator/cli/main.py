@@ -10,7 +10,8 @@ import typer
 
 from orchestrator.cli import operating, texts, watching
 from orchestrator.cli.arguments import AsJson, Flags, PeerDir, RunFile, say
-from orchestrator.cli.settings_options import load_settings, with_settings
+from orchestrator.cli.settings_options import with_settings
+from orchestrator.run_files import load_settings
 from peer.addresses import LOOPBACK, checked
 from peer.errors import RunError, UserError
 from peer.logs import LogFormat

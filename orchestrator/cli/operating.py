@@ -8,7 +8,8 @@ import typer
 
 from orchestrator.cli import texts
 from orchestrator.cli.arguments import Flags, RunFile, Via, say
-from orchestrator.cli.settings_options import given_settings, with_settings
+from orchestrator.cli.settings_options import with_settings
+from orchestrator.run_files import given_settings
 from peer.addresses import checked
 from peer.errors import RunError, UserError
 

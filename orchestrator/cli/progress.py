@@ -59,7 +59,8 @@ def progress_display(total_updates: int) -> Iterator[Display]:
 
 def _describe(tally: Tally, total_updates: int, left_s: float | None) -> str:
     visit = tally.visit
-    parts = [f"{visit['updates']}/{total_updates} updates", f"at {visit['peer']}"]
+    parts = [f"{visit['updates']}/{total_updates} updates"]
+    parts.append(f"at {visit['peer']}" if visit["peer"] else f"round {visit['turn'] + 1}")
     if visit["train_loss"] is not None:
         parts.append(f"loss {visit['train_loss']:.3f}")
     if (accuracy := tally.evaluation.get("test_accuracy")) is not None:

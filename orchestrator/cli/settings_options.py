@@ -1,24 +1,22 @@
-"""Every setting as a flag, and RUN.toml beneath the flags."""
+"""Every setting as a flag."""
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
-from pathlib import Path
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from peer.errors import UserError
-from peer.settings import NAMES_OR_PATHS, Settings, parse_settings
-from peer.text_files import read_toml
+from peer.settings import Settings
 
 # Each panel of the help begins at one of these.
 _PANELS = {
     "task": "Task",
     "label": "The task table",
-    "model": "The task images",
+    "model": "The model",
     "topology": "Graph",
     "algorithm": "Training",
+    "optimizer": "Methods in rounds (simulate)",
     "precision": "Hardware",
     "failure_timeout_s": "Faults",
     "offline_share": "Staged outages (run and simulate)",
@@ -56,39 +54,3 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     collecting.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
     collecting.__annotations__ = {p.name: p.annotation for p in (*own, *added)}
     return collecting
-
-
-def load_settings(file: Path | None, flags: dict[str, Any], for_hosts: bool = False) -> Settings:
-    """With `for_hosts`, `data` and `weights` are each host's own, and stay as typed."""
-    if not for_hosts:
-        return parse_settings(given_settings(file, flags))
-    return parse_settings({"partition": "none"} | given_settings(file, flags, ["data", "weights"]))
-
-
-def given_settings(
-    file: Path | None, flags: dict[str, Any], as_typed: Collection[str] = ()
-) -> dict[str, Any]:
-    """A path in the file starts at the file, one in a flag at the working directory."""
-    values = (_read_run_file(file) if file else {}) | flags
-    for key, names in NAMES_OR_PATHS.items():
-        if not isinstance(value := values.get(key), str) or not value.strip():
-            continue  # for `parse_settings` to refuse
-        if value.strip().lower() in names:
-            values[key] = value.strip().lower()
-        elif key not in as_typed and (key != "task" or value.endswith(".py")):
-            origin = file.parent if file and key not in flags else Path()
-            values[key] = str((origin / Path(value).expanduser()).resolve())
-    return values
-
-
-def _read_run_file(file: Path) -> dict[str, Any]:
-    """Keys may be spelt as the flags are, and in any letter case."""
-    values: dict[str, Any] = {}
-    for typed_key, value in read_toml(file).items():
-        key = typed_key.lower().replace("-", "_")
-        if isinstance(value, dict):
-            raise UserError(f"{file}: settings stand at the top, not under [{typed_key}].")
-        if key in values:
-            raise UserError(f"{file}: '{key}' is given twice.")
-        values[key] = value
-    return values

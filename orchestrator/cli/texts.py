@@ -16,9 +16,10 @@ _PEERS_SHOWN = 30
 
 
 def summary(result: dict[str, Any], model_file: Path) -> str:
+    moves = f"messages in {result['rounds']:,} rounds" if "rounds" in result else "hops"
     lines = [
         f"Finished {result['updates']:,} updates on {len(result['visits'])} peers in "
-        f"{result['seconds']:.1f} s: {result['hops']:,} hops, {decimal(result['bytes_sent'])} sent."
+        f"{result['seconds']:.1f} s: {result['hops']:,} {moves}, {decimal(result['bytes_sent'])} sent."
     ]
     lines += _schema_lines(result["schema"])
     tested = {key[5:]: value for key, value in result.items() if key.startswith("test_")}
@@ -38,8 +39,9 @@ def summary(result: dict[str, Any], model_file: Path) -> str:
             "\n".join(lines)
             + f" To use it:\n\n    rwpeer predict {shlex.quote(str(model_file))} {new}"
         )
+    builder = "logistic as model" if result["settings"]["model"] == "logistic" else "model"
     origin = (
-        f"from peer.tasks.{task.replace('-', '_')} import model"
+        f"from peer.tasks.{task.replace('-', '_')} import {builder}"
         if task in BUILT_IN_TASKS
         else f"import runpy, sys\n    sys.path.append({str(Path(task).parent)!r})\n"
         f"    model = runpy.run_path({task!r})['model']"

@@ -9,16 +9,17 @@ import safetensors
 
 from orchestrator.operating.console import Console
 from orchestrator.operating.mending import edges_of, members_on
-from orchestrator.provisioning import new_run_id, refuse_outages
+from orchestrator.provisioning import new_run_id, refuse_unless_for_hosts
 from orchestrator.topology import build_graph
+from peer.catalog import unused_keys
 from peer.charter import Charter, Imposed, Member, StartingWeights
 from peer.errors import UserError
 from peer.protocol.status import Status, all_have_tested
 from peer.settings import (
-    BUILT_IN_TASKS,
+    CODE_SETTINGS,
     HOSTS_OWN,
     NAMED_WEIGHTS,
-    ONLY_FOR,
+    NAMES_OR_PATHS,
     Settings,
     parse_settings,
 )
@@ -42,8 +43,8 @@ async def start(console: Console, given: Values, patience_s: float) -> None:
     last, given = console.charter, dict(given)
     weights = None if given.get("weights") in (None, *NAMED_WEIGHTS) else Path(given.pop("weights"))
     starting = weights and _starting_weights(weights)
-    if isinstance(given.get("task"), str):
-        given["task"] = _task_on_the_hosts(given["task"], console.folder.path)
+    for key in given.keys() & CODE_SETTINGS:
+        given[key] = _code_on_the_hosts(key, str(given[key]), console.folder.path)
     settings, members = _next_run(last, given)
     state = console.status["state"]
     if state in ("running", "paused") and not last.stopped:
@@ -75,14 +76,16 @@ def _starting_weights(file: Path) -> StartingWeights:
     return StartingWeights(sha256=digest.hexdigest(), size_bytes=file.stat().st_size)
 
 
-def _task_on_the_hosts(task: str, operators: Path) -> str:
+def _code_on_the_hosts(key: str, task: str, operators: Path) -> str:
     if not task.endswith(".py"):
         return task
     named, kept = Path(task), operators / Path(task).name
     if not kept.is_file():
-        known = ", ".join([*BUILT_IN_TASKS, *sorted(file.name for file in operators.glob("*.py"))])
+        known = ", ".join(
+            [*NAMES_OR_PATHS[key], *sorted(file.name for file in operators.glob("*.py"))]
+        )
         raise UserError(
-            f"The hosts have no task {named.name}, and code is never sent. They have {known}. "
+            f"The hosts have no {key} {named.name}, and code is never sent. They have {known}. "
             f"Once it is in each host's folder, put it in {operators} too."
         )
     if named.is_file() and named.read_bytes() != kept.read_bytes():
@@ -96,12 +99,14 @@ def _task_on_the_hosts(task: str, operators: Path) -> str:
 def _next_run(last: Charter, given: Values) -> tuple[Settings, tuple[Member, ...]]:
     staying, before = last.staying, last.settings
     values = _chosen(before) | {"shares": before.shares and [each.share for each in staying]}
-    for key in ("task", "algorithm"):
-        if given.get(key, was := getattr(before, key)) != was:
-            stale = [*ONLY_FOR.get(was, ()), *(["learning_rate"] if key == "algorithm" else [])]
-            values = {key: value for key, value in values.items() if key not in stale}
+    stale = set(unused_keys(values | given))
+    if given.get("algorithm", before.algorithm) != before.algorithm:
+        stale |= {"learning_rate", "options"}
+    if given.get("task", before.task) != before.task:
+        stale.add("model")
+    values = {key: value for key, value in values.items() if key not in stale}
     settings = parse_settings(values | given)
-    refuse_outages(settings)
+    refuse_unless_for_hosts(settings)
     for key in (given.keys() & HOSTS_OWN) - set(get_args(Imposed)):
         if getattr(settings, key) != getattr(before, key):
             raise UserError(f"'{key}' is each host's own. It is set in the host's peer.toml.")

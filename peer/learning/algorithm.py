@@ -40,7 +40,8 @@ class Site(NamedTuple):
     device: torch.device
     precision: torch.dtype
     repeating: Repeating
-    report: Callable[[Tensor], None]  # to be called with the loss of each update
+    # To be called after each update, with its loss and how many batches' gradients it took.
+    report: Callable[[Tensor, float], None]
 
     def batch(self, positions: Indices) -> Batch:
         return next(self.load([positions]))(len(positions))
@@ -55,6 +56,8 @@ class Site(NamedTuple):
 
 class Algorithm(Protocol):
     """Built once, from the initial model and the settings."""
+
+    travelling: dict[str, Tensor]  # bytes that go with the weights, to be changed in place
 
     def initial_state(self, site: Site) -> LocalState:
         """What stays with a peer. Its names, types and shapes are the same on every call."""

@@ -36,21 +36,23 @@ class Learner:
         if not task.surveyed or task.start_schema:
             self.trainer(task.start_schema)
         self.data = LocalData(task, settings, peers, self.hardware.device)
-        self._schema = task.start_schema or task.schema_of_classes()  # for a copy that has none yet
+        self.own_schema = (
+            task.start_schema or task.schema_of_classes()
+        )  # for a copy that has none yet
 
     @property
     def needs_survey(self) -> bool:
-        return self.task.surveyed is not None and not self._schema
+        return self.task.surveyed is not None and not self.own_schema
 
     def do_without_survey(self) -> None:
         """Where this process sees all the data."""
         if surveyed := self.task.surveyed:
-            self._schema = surveyed.schema(surveyed.describe())
-            self.trainer(self._schema)
+            self.own_schema = surveyed.schema(surveyed.describe())
+            self.trainer(self.own_schema)
 
     def trainer(self, schema: bytes) -> Trainer:
         """Building one draws random numbers, so it must not happen beside a visit."""
-        schema = (schema or self._schema) if self.task.surveyed else b""
+        schema = (schema or self.own_schema) if self.task.surveyed else b""
         if schema not in self._trainers:
             self._trainers[schema] = Trainer(self.task.bound(schema), self.settings, self.hardware)
         return self._trainers[schema]
@@ -72,8 +74,8 @@ class Learner:
         """Depends on its arguments and the seed alone. Calls `progress` after each update."""
         if not len(samples := self.data.training(peer)):
             raise VisitError("it has no data, and only relays the model")
-        schema = visit.copy.schema or self._schema
-        with self._blamed(""):
+        schema = visit.copy.schema or self.own_schema
+        with self.blamed(""):
             trainer = self._fitting_trainer(schema)
             copy = visit.copy._replace(weights=visit.copy.weights or trainer.blueprint.initial)
             trained = trainer.visit(peer, samples, visit._replace(copy=copy), progress)
@@ -87,7 +89,7 @@ class Learner:
         exact: bool = True,
     ) -> Score:
         """On what that peer keeps for testing, or on all such data. `exact` takes no fast path."""
-        with self._blamed("testing the model failed: "):
+        with self.blamed("testing the model failed: "):
             if not len(samples := self.data.testing(peer)):
                 return Score()
             trainer = self._fitting_trainer(copy.schema)
@@ -105,12 +107,12 @@ class Learner:
                 raise UserError(f"Testing the model fails. {about}") from None
 
     def _fitting_trainer(self, schema: bytes) -> Trainer:
-        if mismatch := self.task.mismatch(schema, own=self._schema):
+        if mismatch := self.task.mismatch(schema, own=self.own_schema):
             raise UserError(mismatch)
         return self.trainer(schema)
 
     @contextmanager
-    def _blamed(self, prefix: str) -> Iterator[None]:
+    def blamed(self, prefix: str) -> Iterator[None]:
         try:
             yield
         except BadPayloadError as error:

@@ -48,6 +48,11 @@ class LocalData:
             self._training[peer] = self._samples(self._loader, self._parts[peer][0])
         return self._training[peer]
 
+    @cached_property
+    def pooled(self) -> Samples:
+        """All that any peer trains on."""
+        return self._samples(self._loader, np.setdiff1d(np.arange(self.samples), self._all_held))
+
     def testing(self, peer: int | None) -> Samples:
         """What that peer tests the final model on; without a peer, `test`."""
         if peer is not None and (self.holds_out or not self._task.has_test_data):

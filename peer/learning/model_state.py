@@ -1,7 +1,7 @@
 """A model's state dict, to one buffer and back. Frozen parameters stay out of it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from peer.checksum import checksum
 from peer.errors import UserError
 from peer.export import load_state
+from peer.learning.algorithm import trainable
 from peer.protocol.values import Buffer
 from peer.store import Frozen
+from peer.wire.layout import LUGGAGE
 from peer.wire.objects import OBJECTS, UnsendableError, as_state, as_tensors
 from peer.wire.tensors import layout_of, load, pack, unpack
 
@@ -29,8 +31,9 @@ def load_starting_weights(model: nn.Module, file: Path) -> None:
 class ModelState:
     """Raises `UnsendableError`."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, travelling: Mapping[str, Tensor]) -> None:
         self._model, self._room_bytes = model, None
+        self._luggage = {LUGGAGE + name: content for name, content in travelling.items()}
         self._frozen: dict[str, Tensor] = {
             name: value
             for name, value in model.state_dict(keep_vars=True).items()
@@ -44,7 +47,10 @@ class ModelState:
         self._shapes = [tensor.shape for tensor in entries.values()]
         self.trained = {name for name, tensor in entries.items() if tensor.requires_grad}
         # Otherwise the model's code makes some, and only `load_state_dict` knows the way back.
-        self._is_plain = set(entries.values()) <= {*model.parameters(), *model.buffers()}
+        own = {*model.parameters(), *model.buffers(), *travelling.values()}
+        self._is_plain = set(entries.values()) <= own
+        trained_bytes = sum(weight.nbytes for weight in trainable(model))
+        self.models_per_hop = 1 + sum(map(len, travelling.values())) / trained_bytes
 
     def frozen(self) -> Frozen:
         layout = layout_of(self._frozen)
@@ -63,7 +69,10 @@ class ModelState:
             load(weights, self.layout, self._entries())
         else:
             own = self._model.state_dict()  # for the modules' versions, which it carries
-            own.update(as_state({k: v.clone() for k, v in unpack(weights, self.layout).items()}))
+            arrived = {name: view.clone() for name, view in unpack(weights, self.layout).items()}
+            for name, content in self._luggage.items():
+                content.copy_(arrived.pop(name))
+            own.update(as_state(arrived))
             self._model.load_state_dict(own)
 
     @contextmanager
@@ -86,4 +95,4 @@ class ModelState:
     def _entries(self) -> dict[str, Tensor]:
         state = self._model.state_dict(keep_vars=True)
         travelling = {name: value for name, value in state.items() if name not in self._frozen}
-        return as_tensors(travelling, self._room_bytes)
+        return as_tensors(travelling, self._room_bytes) | self._luggage

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from importlib import import_module
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from peer.errors import UserError
+from peer.learning import walking
 from peer.learning.algorithm import Algorithm, Site
 from peer.learning.batches import Loaded, Samples
 from peer.learning.fast_path import FastPath, choose_fast_path
@@ -20,6 +22,7 @@ from peer.learning.partition import Indices
 from peer.learning.replay import Replayer, cuda_graph
 from peer.learning.seeding import seed_everything
 from peer.learning.tuned.algorithm import TunedSam
+from peer.learning.walking.scripted import Scripted
 from peer.protocol.events import Visit, Visited
 from peer.protocol.values import Buffer, Copy
 from peer.settings import Settings
@@ -36,6 +39,15 @@ _ALGORITHMS: dict[str, Callable[[nn.Module, Settings], Algorithm]] = {
 }
 
 
+def _algorithm_for(task: Task, model: nn.Module, settings: Settings) -> Algorithm:
+    """A method in rounds makes no visits, so any will do that adds nothing to the weights."""
+    name = "rw-sgd" if settings.in_rounds else settings.algorithm
+    if name in _ALGORITHMS:
+        return _ALGORITHMS[name](model, settings)
+    module = task.algorithm or import_module(f"{walking.__name__}.{name.replace('-', '_')}")
+    return Scripted(module, model, settings)
+
+
 class Trained(NamedTuple):
     weights: Buffer
     local_state: Buffer
@@ -43,6 +55,7 @@ class Trained(NamedTuple):
     gradient_norm: float
     loss: float  # the mean over the visit
     schema: bytes = b""
+    gradients: float = 0.0  # in batches
 
     def as_event(self, visit: Visit) -> Visited:
         return Visited(
@@ -67,30 +80,61 @@ class Trainer:
         # OpenMP's threads do not survive a fork, and their number could change the initial bits.
         torch.set_num_threads(1)
         seed_everything(settings.seed)
-        self._model = task.model()
+        self.model = task.model()
         if task.start:
-            load_starting_weights(self._model, task.start)
+            load_starting_weights(self.model, task.start)
+        self._algorithm = _algorithm_for(task, self.model, settings)
         try:
-            self.state = ModelState(self._model)
+            self.state = ModelState(self.model, self._algorithm.travelling)
         except UnsendableError as error:
             raise UserError(f"{task.file}: {error}.") from None
         on_gpu = hardware.device.type == "cuda"
         processor = processor_on(hardware.device) if on_gpu else None
         self.blueprint = Blueprint(self.state.layout, self.state.pack(), processor)
         self._replayer = Replayer(
-            self._model, cuda_graph if on_gpu and settings.cuda_graphs else None
+            self.model, cuda_graph if on_gpu and settings.cuda_graphs else None
         )
-        self._algorithm = _ALGORITHMS[settings.algorithm](self._model, settings)
 
-    def visit(self, peer: int, samples: Samples, visit: Visit, progress: Progress) -> Trained:
+    def choose_path(self, samples: Samples, weights: Buffer) -> FastPath:
         # By batch size, so that the choice does not depend on whom this process has served before.
         if (size := min(self._settings.batch_size, len(samples))) not in self._paths:
-            self._load(visit.copy.weights, self._plain_path, training=True)
-            loss = partial(self._task.loss, self._model, self._first_batch(samples, training=True))
+            self.load(weights, self._plain_path, training=True)
+            loss = partial(self._task.loss, self.model, self._first_batch(samples, training=True))
             self._laid_out = None
-            self._paths[size] = choose_fast_path(self._hardware, self._model, loss)
+            self._paths[size] = choose_fast_path(self._hardware, self.model, loss)
         self.path = self._paths[size]
-        trained = self.path.attempt(partial(self._train, peer, samples, visit, progress))
+        return self.path
+
+    def seed(self, seed: int) -> None:
+        seed_everything(seed)
+        self._hardware.seed(seed)
+
+    def site(self, peer: int, samples: Samples, path: FastPath, seed: int) -> Site:
+        def prepared(loaded: Loaded, size: int) -> Batch:
+            return self._task.prepare(loaded(size), training=True)
+
+        def load_batches(batches: Sequence[Indices]) -> Iterator[Loaded]:
+            return (partial(prepared, loaded) for loaded in samples.load(batches, seed))
+
+        def loss_of(batch: Batch) -> Tensor:
+            with path.forward():
+                return self._task.loss(self.model, batch)
+
+        return Site(
+            peer=peer,
+            samples=len(samples),
+            batch_size=min(self._settings.batch_size, len(samples)),
+            load=load_batches,
+            loss=loss_of,
+            device=path.device,
+            precision=path.precision,
+            repeating=self._replayer.repeating,
+            report=lambda loss, batches: None,
+        )
+
+    def visit(self, peer: int, samples: Samples, visit: Visit, progress: Progress) -> Trained:
+        path = self.choose_path(samples, visit.copy.weights)
+        trained = path.attempt(partial(self._train, peer, samples, visit, progress))
         self.blueprint.check(trained.weights)
         if not math.isfinite(trained.gradient_norm):
             raise BadPayloadError("the gradient has become NaN or infinite")
@@ -106,31 +150,31 @@ class Trainer:
     @torch.no_grad()
     def try_testing(self, samples: Samples) -> None:
         """On one batch, and on one thread."""
-        self._task.measure(self._model.eval(), self._first_batch(samples, training=False))
+        self._task.measure(self.model.eval(), self._first_batch(samples, training=False))
 
     def _first_batch(self, samples: Samples, training: bool) -> Batch:
         size = min(self._settings.batch_size, len(samples))
         return self._task.prepare(next(samples.load([np.arange(size)], seed=0))(size), training)
 
-    def _load(self, weights: Buffer, path: FastPath, training: bool) -> None:
+    def load(self, weights: Buffer, path: FastPath, training: bool) -> None:
         self._hardware.activate(path.threads)
         if path != self._laid_out:
-            path.lay_out(self._model.to(path.device))
+            path.lay_out(self.model.to(path.device))
         self._laid_out = path
-        self._model.train(training)
+        self.model.train(training)
         self.state.load(weights)
 
     def _test(
         self, samples: Samples, weights: Buffer, progress: Progress, path: FastPath
     ) -> dict[str, float]:
-        self._load(weights, path, training=False)
+        self.load(weights, path, training=False)
         size, totals = self._settings.batch_size, dict[str, float]()
         batches = np.split(np.arange(len(samples)), range(size, len(samples), size))
         for positions, loaded in zip(batches, samples.load(batches, seed=0), strict=True):
             with torch.no_grad():
                 batch = self._task.prepare(loaded(size), training=False)
                 with path.forward():
-                    means = self._task.measure(self._model, batch)
+                    means = self._task.measure(self.model, batch)
             for name, mean in means.items():
                 totals[name] = totals.get(name, 0) + mean * len(positions)
             progress()
@@ -140,45 +184,27 @@ class Trainer:
         self, peer: int, samples: Samples, visit: Visit, progress: Progress, path: FastPath
     ) -> Trained:
         chance = np.random.default_rng([self._settings.seed, visit.copy.journey.turn])
-        seed, losses = int(chance.integers(2**32)), []
+        seed, losses, gradients = int(chance.integers(2**32)), [], []
 
-        def prepared(loaded: Loaded, size: int) -> Batch:
-            return self._task.prepare(loaded(size), training=True)
-
-        def load_batches(batches: Sequence[Indices]) -> Iterator[Loaded]:
-            return (partial(prepared, loaded) for loaded in samples.load(batches, seed))
-
-        def report(loss: Tensor) -> None:
+        def report(loss: Tensor, batches: float) -> None:
             losses.append(loss.reshape(()))
+            gradients.append(batches)
             progress()
 
-        def loss_of(batch: Batch) -> Tensor:
-            with path.forward():
-                return self._task.loss(self._model, batch)
-
-        self._load(visit.copy.weights, path, training=True)
-        site = Site(
-            peer=peer,
-            samples=len(samples),
-            batch_size=min(self._settings.batch_size, len(samples)),
-            load=load_batches,
-            loss=loss_of,
-            device=path.device,
-            precision=path.precision,
-            repeating=self._replayer.repeating,
-            report=report,
-        )
+        self.load(visit.copy.weights, path, training=True)
+        site = self.site(peer, samples, path, seed)._replace(report=report)
         state = self._algorithm.initial_state(site)
         state_layout = layout_of(state)
         if visit.local_state:
             load(visit.local_state, state_layout, state)
-        seed_everything(seed)
-        self._hardware.seed(seed)
+        self.seed(seed)
         with self.state.frozen_stays():
             gradient_norm = self._algorithm.train(site, state, visit, chance)
         weights = self.state.pack()
         grain, loss = self._grain(visit.copy, weights), torch.stack(losses).float().mean().item()
-        return Trained(weights, pack(state, state_layout), grain, gradient_norm, loss)
+        return Trained(
+            weights, pack(state, state_layout), grain, gradient_norm, loss, gradients=sum(gradients)
+        )
 
     def _grain(self, arrived: Copy, trained: Buffer) -> bytes:
         if self._settings.codec == "none":

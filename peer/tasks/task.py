@@ -40,6 +40,12 @@ class Task:
             self.start = start if self.start_schema else None
         name, data = settings.task, settings.data
         self.file = None if name in BUILT_IN_TASKS else (base / name).absolute()
+        algorithm = (base / settings.algorithm).absolute()
+        self._algorithm_file = algorithm if algorithm.suffix == ".py" else None
+        self._users_files = [file for file in (self.file, self._algorithm_file) if file]
+        # The user's own. It is imported here, where errors are traced to the user's files.
+        self.algorithm = self._import(algorithm, "algorithm") if self._algorithm_file else None
+        self._builder = "logistic" if settings.model == "logistic" else "model"
         self.surveyed: Surveyed | None = None
         self._classes: list[str] = []
         if data is None:
@@ -51,12 +57,14 @@ class Task:
         self._module: ModuleType | SimpleNamespace = SimpleNamespace()
         if name in SURVEYED_TASKS:
             self.surveyed = _surveyed(settings, self._data, base)
-            self.has_test_data = self.surveyed.test is not None
+            self.has_test_data = self.surveyed.test is not None and not settings.validation
             return
         self._module = (
-            self._import(self.file) if self.file else importlib.import_module(built_in_module(name))
+            self._import(self.file, "task")
+            if self.file
+            else importlib.import_module(built_in_module(name))
         )
-        self.has_test_data = hasattr(self._module, "test_data")
+        self.has_test_data = hasattr(self._module, "test_data") and not settings.validation
         for function in ("model", "train_data"):
             if not callable(getattr(self._module, function, None)):
                 raise UserError(f"{self.file} has to define a function {function}().")
@@ -86,7 +94,7 @@ class Task:
 
     def model(self) -> nn.Module:
         with self._blamed():
-            model = self._module.model()
+            model = getattr(self._module, self._builder)()
         if not isinstance(model, nn.Module):
             raise UserError(f"{self.file}: model() returned {type(model).__name__}, not a Module.")
         if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -149,10 +157,10 @@ class Task:
         return {name: float(value) for name, value in figures.items()}
 
     def describe(self, error: BaseException) -> str:
-        """The error, with the line of the task file that it came through."""
+        """The error, with the line of the user's file that it came through."""
         frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == str(self.file)]
-        place = f" ({self.file.name}, line {lines[-1]})" if self.file and lines else ""
+        own = [frame for frame in frames if Path(frame.filename) in self._users_files]
+        place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
         return f"{type(error).__name__}: {error}{place}"
 
     def traceback(self, error: BaseException) -> str:
@@ -166,28 +174,28 @@ class Task:
 
     def _is_users(self, filename: str) -> bool:
         """The task file, or a module beside it that is no installed library."""
-        if self.file is None or "site-packages" in filename or Path(filename).is_relative_to(_OURS):
+        if "site-packages" in filename or Path(filename).is_relative_to(_OURS):
             return False
-        return Path(filename).is_relative_to(self.file.parent)
+        return any(Path(filename).is_relative_to(file.parent) for file in self._users_files)
 
     @contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def _blamed(self, kind: str = "task") -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if self.file is None:
+            if self.file is None and kind == "task":
                 raise
             raise UserError(
-                f"The task file failed. {self.describe(error)}{self.traceback(error)}"
+                f"The {kind} file failed. {self.describe(error)}{self.traceback(error)}"
             ) from None
 
-    def _import(self, file: Path) -> ModuleType:
-        spec = importlib.util.spec_from_file_location("rwpeer_task", file)
+    def _import(self, file: Path, kind: str) -> ModuleType:
+        spec = importlib.util.spec_from_file_location(f"rwpeer_{kind}", file)
         if not file.is_file() or spec is None or spec.loader is None:
-            raise UserError(f"The task file {file} does not exist.")
+            raise UserError(f"The {kind} file {file} does not exist.")
         sys.path.append(str(file.parent))  # for the modules beside it
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        with self._blamed():
+        with self._blamed(kind):
             spec.loader.exec_module(module)
         return module
 

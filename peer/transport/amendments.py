@@ -13,7 +13,7 @@ from peer.errors import UserError
 from peer.folder import PeerFolder, written_config
 from peer.live_folder import LiveFolder
 from peer.protocol.values import STALL_TIMEOUTS
-from peer.settings import BUILT_IN_TASKS
+from peer.settings import CODE_SETTINGS
 from peer.signing import is_authentic
 from peer.transport.gate import NO_MEMBER, Context, Gate, names_of, numbers_by_name
 from peer.transport.generated import rwpeer_pb2 as pb
@@ -94,7 +94,9 @@ class Amendments:
 
 
 def _check_task(folder: PeerFolder) -> None:
-    task = folder.settings.task
-    if task not in BUILT_IN_TASKS and not (folder.path / task).is_file():
-        files = ", ".join(sorted(file.name for file in folder.path.glob("*.py"))) or "none"
-        raise UserError(f"its folder has no task file {task} (it has {files})")
+    for key in CODE_SETTINGS:
+        if (name := getattr(folder.settings, key)).endswith(".py") and not (
+            folder.path / name
+        ).is_file():
+            files = ", ".join(sorted(file.name for file in folder.path.glob("*.py"))) or "none"
+            raise UserError(f"its folder has no {key} file {name} (it has {files})")

@@ -20,6 +20,8 @@ _EXPONENT_BITS: dict[str, np.unsignedinteger] = {
     "complex64": np.uint32(0x7F80_0000),
     "float64": np.uint64(0x7FF0_0000_0000_0000),
 }
+# Starts the name of an algorithm's bytes. As the narrowest type, they lie after the model's.
+LUGGAGE = "rwpeer.travels."
 _BLOCK_BYTES = 2**18  # stays in the cache
 
 
@@ -53,6 +55,10 @@ class Layout:
         return max((slot.end for slot in self.slots), default=0)
 
     @cached_property
+    def of_model(self) -> "Layout":
+        return Layout(tuple(s for s in self.slots if not s.name.startswith(LUGGAGE)), self.frozen)
+
+    @cached_property
     def spans(self) -> dict[str, tuple[int, int]]:
         """The first byte and the end for each type. Its tensors lie together."""
         spans: dict[str, tuple[int, int]] = {}
@@ -68,13 +74,13 @@ class Layout:
 
     def sha256(self, payload: Buffer) -> str:
         """Equal exactly when all names, types, shapes and values are."""
-        digest = hashlib.sha256(self.json)
-        digest.update(payload)
+        digest = hashlib.sha256(self.of_model.json)
+        digest.update(memoryview(payload)[: self.of_model.size_bytes])
         return digest.hexdigest()
 
     def __str__(self) -> str:
         values = sum(math.prod(slot.shape) for slot in self.slots)
-        about = f"shapes {Layout(self.slots).sha256(b'')[:12]}"
+        about = f"shapes {hashlib.sha256(Layout(self.slots).json).hexdigest()[:12]}"
         about += f", frozen weights {self.frozen[:12]}" if self.frozen else ""
         return f"{values:,} values in {len(self.slots)} tensors ({about})"
 

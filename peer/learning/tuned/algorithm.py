@@ -34,6 +34,7 @@ class TunedSam:
     def __init__(self, model: nn.Module, settings: Settings) -> None:
         self._model, self._settings, self._roles = model, settings, roles_of(model)
         self._rules = settings.rules
+        self.travelling: dict[str, Tensor] = {}
         speed_up = (_REFERENCE_UPDATES / settings.updates) ** _LENGTH_EXPONENT
         self._learning_rate = settings.learning_rate * min(speed_up, _MAX_SPEED_UP)
         self._classes: dict[int, int] = {}
@@ -81,12 +82,13 @@ class TunedSam:
         )
         memory = [counts, usual_norm, *base.memory, *(skewed.memory if skewed else ())]
         rough_size = max(_MIN_ASCENT_SAMPLES, int(_ASCENT_SHARE * site.batch_size))
+        gradients = 1 + bool(settings.rho) * min(1, rough_size / site.batch_size)
         batches = site.load([self._positions(site, own_updates) for own_updates in own])
         with site.repeating(update, memory, (len(counts), skewed and skewed.kind)) as step:
             for loaded, numbers in zip(batches, table, strict=True):
                 batch = loaded(site.batch_size)
                 rough_batch = loaded(rough_size) if settings.rho else None
-                site.report(step(batch, rough_batch, numbers))
+                site.report(step(batch, rough_batch, numbers), gradients)
         if skewed:
             skewed.leave()
         return usual_norm.item()

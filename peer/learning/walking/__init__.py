@@ -1,0 +1,1 @@
+"""Walk algorithms as short files, as users write theirs, and what runs them."""
