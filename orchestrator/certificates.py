@@ -49,9 +49,9 @@ class Authority:
     def pem(self) -> bytes:
         return private_pem(self.key) + self.certificate.public_bytes(PEM)
 
-    def issue(self, certified_name: str) -> Keys:
+    def issue(self, *certified_names: str) -> Keys:
         key = new_key()
-        own = private_pem(key) + self.certify(public_pem(key), [certified_name])
+        own = private_pem(key) + self.certify(public_pem(key), certified_names)
         return Keys(self.certificate.public_bytes(PEM), own)
 
     def certify(self, public_key_pem: bytes, certified_names: Sequence[str]) -> bytes:

@@ -42,11 +42,6 @@ def refuse_unless_for_hosts(settings: Settings) -> None:
         raise UserError(f"'{given[0]}' stages faults in `run` and `simulate`, not on real hosts.")
 
 
-def refuse_unless_empty(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} exists and is not an empty folder. Nothing was overwritten.")
-
-
 def init_network(
     root: Path,
     settings: Settings,
@@ -66,7 +61,8 @@ def init_network(
     sources = task_files(settings.task)
     others = [settings.algorithm, *(str(task.resolve()) for task in later_tasks)]
     code = _by_place([sources, *map(task_files, others)])
-    refuse_unless_empty(root)
+    if root.exists() and (not root.is_dir() or any(root.iterdir())):
+        raise UserError(f"{root} exists and is not an empty folder. Nothing was overwritten.")
 
     settings = settings.model_copy(update={"algorithm": Path(settings.algorithm).name})
     if sources:

@@ -1,10 +1,11 @@
 """What all members of a network go by: who they are, and the run. Only the operator amends it."""
 
+import secrets
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from peer.errors import UserError
 from peer.protocol.graph import Graph
@@ -43,7 +44,7 @@ class Charter(BaseModel):
 
     format: int = CHARTER_FORMAT
     edition: int = 0  # the greater wins
-    run: str
+    run: Annotated[str, Field(pattern="^[0-9a-z]{1,32}$")]  # it names a folder
     run_number: int = 1
     stopped: bool = False
     starting_weights: StartingWeights | None = None
@@ -90,6 +91,15 @@ class Charter(BaseModel):
     def changed(self, **fields: Any) -> Self:
         """`model_copy` would keep the cached graph."""
         return cast(Self, self.model_construct(**self.fields | fields))
+
+
+def number_of(edition: int) -> int:
+    return edition >> 32
+
+
+def edition_after(edition: int) -> int:
+    """Its low bits are random, so that of two operators' amendments all take the same."""
+    return (number_of(edition) + 1 << 32) | secrets.randbits(32)
 
 
 def read_charter(signed: bytes) -> Charter:

@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from grpc_health.v1 import health, health_pb2_grpc
 
+from peer.errors import UserError
 from peer.folder import PeerFolder
 from peer.history import History
 from peer.live_folder import LiveFolder
@@ -26,24 +27,42 @@ from peer.transport.server import Refuser
 if TYPE_CHECKING:
     from peer.daemon import Daemon
 
-# How to make the daemon, or why there is none. A removed peer needs no reason.
-Part = Callable[[LiveFolder, Courier, History], "Daemon"] | str
+
+class Aside(NamedTuple):
+    """Why a peer has no daemon."""
+
+    state: State
+    reason: str
+
+
+LOADING = Aside("loading", "it is loading the run")
+REMOVED = Aside("removed", "the operator has removed it")
+Part = Callable[[LiveFolder, Courier, History], "Daemon"] | Aside
 _RETRY_S = 600  # a task may have failed on a download, or a disk that was not mounted yet
 _SPREAD_TIMEOUTS = 6
 _LAST_ANSWERS_S = 1.0
 _log = logging.getLogger(__name__)
 
 
+def failed(cause: str) -> Aside:
+    return Aside("failed", printable(f"its task cannot be loaded: {cause}"))
+
+
 class Host:
     def __init__(self, folder: PeerFolder, part: Part) -> None:
         self._folder, self.history = LiveFolder(folder), History()
         self._courier = Courier(self._folder)
-        self._failure, self._daemon = "", None
-        if isinstance(part, str):
-            self._failure = part and printable(f"its task cannot be loaded: {part}")
-        else:
-            self._daemon = part(self._folder, self._courier, self.history)
-            self._folder.on_key = self._daemon.redial
+        self._daemon, self._aside = None, part if isinstance(part, Aside) else LOADING
+        try:
+            if not isinstance(part, Aside):
+                self._daemon = part(self._folder, self._courier, self.history)
+                self._folder.on_key = self._daemon.redial
+        except UserError as error:
+            if folder.config.run_number == 1:
+                raise
+            _log.error("the run cannot be loaded: %s", error)
+            self._aside = failed(str(error))
+        self._failure = self._aside.reason if self._aside.state == "failed" else ""
         self._folder.on_charter = self._amend
         self._outlived = False  # the charter calls for another process
         self._leaving, self._ended = asyncio.Event(), asyncio.Event()
@@ -57,8 +76,9 @@ class Host:
         health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
         await server.start()
         status, address = self.status(), self._folder.now.config.listen
-        text = "listening on %s in run %d, at %d updates"
-        _log.info(text, address, status["run"], status["updates"], extra={"event": "listening"})
+        if status["state"] != "loading":
+            text = "listening on %s in run %d, at %d updates"
+            _log.info(text, address, status["run"], status["updates"], extra={"event": "listening"})
         try:
             if daemon:
                 daemon.start()
@@ -79,15 +99,9 @@ class Host:
             self._daemon.leave()
 
     def status(self) -> Status:
-        if self._outlived:
-            return self._status_aside("loading", "this peer is loading the run")
-        if self._daemon:
+        if self._daemon and not self._outlived:
             return self._daemon.status()
-        if self._failure:
-            return self._status_aside("failed", f"this peer has no part in it: {self._failure}")
-        return self._status_aside("removed", "the operator has removed this peer")
-
-    def _status_aside(self, state: State, reason: str) -> Status:
+        state, reason = LOADING if self._outlived else self._aside
         folder = self._folder.now
         nothing = Store(Copy(Journey.start(0), b""))
         alone = Node(folder.graph, folder.me, folder.rules, 0, nothing, 0, 0)
@@ -115,7 +129,7 @@ class Host:
         self._outlived |= (
             config.run != before.config.run
             or folder.graph.names[: len(names)] != names  # two operators at once
-            or (not self._daemon and not folder.is_member)
+            or (folder.is_member != before.is_member and (folder.is_member or not self._daemon))
         )
         if self._outlived:
             self._ended.set()

@@ -15,7 +15,8 @@ from filelock import FileLock, Timeout
 
 from peer.addresses import host_and_port
 from peer.errors import UserError
-from peer.folder import PeerFolder, written_config
+from peer.folder import PeerFolder
+from peer.loading import OutlivedError, load_attended
 from peer.logs import LogFormat, log_as
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from peer.learning.learner import Learner
 
 LOCK_FILE = ".lock"
-_ATTEMPTS_FILE, _MAX_ATTEMPTS = ".loading", 3
 _log = logging.getLogger(__name__)
 
 
@@ -57,8 +57,7 @@ def serve(path: Path, metrics: str | None = None, log_format: LogFormat = "text"
             check_port(address)
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # nothing is held yet
         log_as(folder.config.name, log_format, folder.config.run_number)
-        part = _part_in_the_run(folder) if folder.is_member else ""
-        status = asyncio.new_event_loop().run_until_complete(_run(folder, part, metrics))
+        status = _serve_the_run(folder, metrics)
     sys.stdout.flush()
     if status is None:
         # A fresh process has none of the last task's modules, memory or threads, and may fork.
@@ -69,22 +68,20 @@ def serve(path: Path, metrics: str | None = None, log_format: LogFormat = "text"
     os._exit(status)  # a normal exit would wait for a training thread that may hang
 
 
-def _part_in_the_run(folder: PeerFolder) -> "Part":
-    """Nobody is at this host when the operator starts a run, so its failure must not end it."""
-    if folder.config.run == written_config(folder.path).run:
-        return _daemon(folder)
-    attempts = folder.path / _ATTEMPTS_FILE
-    try:
-        with attempts.open("a") as marks:
-            if marks.tell() >= _MAX_ATTEMPTS:
-                return "loading the task ends the process (out of memory?)"
-            marks.write("x")
-        return _daemon(folder)
-    except (Exception, SystemExit) as error:
-        _log.error("the run cannot be loaded: %s", error, exc_info=not isinstance(error, UserError))
-        return str(error).partition("\n")[0] or repr(error)
-    finally:
-        attempts.unlink(missing_ok=True)
+def _serve_the_run(folder: PeerFolder, metrics: str | None) -> int | None:
+    """The exit status, or None to start anew."""
+    part: Part | str = ""
+    if folder.is_member and folder.config.run_number == 1:
+        part = _daemon(folder)  # whoever sets up the host is told of a mistake at once
+    elif folder.is_member:
+        try:
+            part = load_attended(folder, partial(_daemon, folder))
+        except OutlivedError:
+            return None
+        loaded, folder = folder, PeerFolder.open(folder.path)
+        if loaded.config.run != folder.config.run or not folder.is_member:
+            return None
+    return asyncio.new_event_loop().run_until_complete(_run(folder, part, metrics))
 
 
 def _daemon(folder: PeerFolder) -> "Part":
@@ -98,11 +95,11 @@ def _daemon(folder: PeerFolder) -> "Part":
     return partial(Daemon, learner=learner)
 
 
-async def _run(folder: PeerFolder, part: "Part", metrics: str | None) -> int | None:
-    """The exit status, or None to start anew."""
-    from peer.host import Host
+async def _run(folder: PeerFolder, part: "Part | str", metrics: str | None) -> int | None:
+    """Without a part, why the task has failed to load; or nothing, for a removed peer."""
+    from peer.host import REMOVED, Host, failed
 
-    host = Host(folder, part)
+    host = Host(folder, (failed(part) if part else REMOVED) if isinstance(part, str) else part)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, host.leave)
     if metrics:

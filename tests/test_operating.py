@@ -10,8 +10,9 @@ import safetensors.torch
 import torch
 
 from orchestrator.certificates import Authority
+from orchestrator.operating import members, runs
 from orchestrator.operating.console import Console
-from peer.errors import UserError
+from peer.errors import RunError, UserError
 from peer.folder import Folder, PeerFolder
 from peer.settings import parse_settings
 from peer.signing import sign
@@ -108,10 +109,25 @@ async def test_many_runs_on_one_network(make_fleet, tmp_path):
     assert "do not fit the model: Missing key" in failure.stderr
     await fleet.until(1, lambda status: (status["run"], status["state"]) == (2, "failed"))
 
-    gently = ["--updates", 20, "--learning-rate", 1e-9, "--codec", "none"]
+    for folder in [*fleet.folders, Console(fleet.root).folder]:
+        (folder.path / "hangs.py").write_text("import time\ntime.sleep(999)")
+    assert (
+        "still loading"
+        in (await operate("start", fleet.root, "--task", "hangs.py", "--wait", 0)).stderr
+    )
+    for peer in fleet.everyone:
+        await fleet.until(
+            peer,
+            lambda s, p=peer: (
+                (s["run"], s["state"]) == (3, "loading")
+                and (fleet.folders[p].path / ".loading").exists()
+            ),
+        )
+
+    gently = ["--task", "tiny_task.py", "--updates", 20, "--learning-rate", 1e-9, "--codec", "none"]
     started = await operate("start", fleet.root, "--weights", first, *gently, "--via", "peer-1")
-    assert started.stdout.startswith("Started run 3, with updates = 20, learning_rate = 1e-09")
-    await fleet.until(0, lambda status: (status["run"], status["state"]) == (3, "finished"))
+    assert started.stdout.startswith("Started run 4, with task = tiny_task.py, updates = 20, ")
+    await fleet.until(0, lambda status: (status["run"], status["state"]) == (4, "finished"))
     assert all(process.poll() is None for process in fleet.processes.values())
     await operate("export", fleet.root / "operator", "--out", tmp_path / "third")
     before, after = map(safetensors.torch.load_file, (first, tmp_path / "third"))
@@ -153,6 +169,11 @@ async def test_mistakes_change_nothing(waiting, tmp_path, task):
         (["add", root, "new", waiting.addresses[1]], "is the address of peer-1"),
         (["add", root, "new", "x:1", "--neighbours", "peer1"], "Did you mean 'peer-1'?"),
         (["add", root, "new", "x:1", "--out", root], "not an empty folder"),
+        (
+            ["dashboard", root, "--via", "peer0", "--listen", waiting.spare_address()],
+            "mean 'peer-0'",
+        ),
+        (["start", root, "--algorithm", "fedavg"], "only `rwpeer simulate` runs it"),
         (["remove", root, "nobody"], "no member 'nobody'"),
     ]:
         assert cause in (await operate(*arguments, status=2)).stderr
@@ -163,13 +184,13 @@ async def test_only_the_operator_steers_and_not_even_it_names_a_file(waiting):
     console = Console(waiting.root)
     await console.connect()
     members_keys, target = waiting.folders[1].keys(), console.contact.member
-    stop = console.charter.changed(edition=1, stopped=True)
+    stop = console.charter.changed(edition=2**32, stopped=True)
     forged = Folder(waiting.root, stop, sign(stop, Authority.create("other").key))
     with pytest.raises(grpc.aio.AioRpcError, match="operator's signature"):
-        await deliver_charter(forged, members_keys, target, 5)
+        await deliver_charter(forged, members_keys, target)
     outsiders_keys = console.authority.issue("outsider.peer.rwpeer")
     with pytest.raises(grpc.aio.AioRpcError, match="not a member"):
-        await deliver_charter(console.signed(stopped=True), outsiders_keys, target, 5)
+        await deliver_charter(console.signed(stopped=True), outsiders_keys, target)
     with pytest.raises(RefusedError, match="operator's key"):
         async with Remote(members_keys, target).calling() as stub:
             await stub.NewKey(pb.Empty())
@@ -194,6 +215,47 @@ def test_a_host_keeps_what_is_its_own_under_a_new_run(make_fleet):
 
     assert (settings_under(task="other.py").data, settings_under().device) == ("readings", "cpu")
     assert settings_under(task="cifar10").data is None
+
+
+async def test_two_operators_at_once_lock_nobody_out_and_undo_nothing(make_fleet):
+    fleet = make_fleet(2)
+    fleet.start(0)
+    await fleet.until(0, bool)
+    shutil.copytree(fleet.root / "operator", laptop := fleet.root.with_name("laptop"))
+    desk, rival = Console(fleet.root), Console(laptop)
+    await desk.connect()
+    await rival.connect()
+    await members.renew(desk, ["peer-0"])
+    with pytest.raises(RunError, match="Another operator"):
+        await members.renew(rival, ["peer-0"])
+    with pytest.raises(RunError, match="Another operator"):
+        await rival.amend(rival.signed(edition=desk.charter.edition + 1))
+    await rival.connect()
+    for _ in range(2):
+        await operate("renew", fleet.root, "peer-0")
+    await operate("remove", laptop, "peer-1")
+
+
+async def test_the_holder_of_a_paused_run_is_not_removed_with_its_updates(make_fleet):
+    fleet = await running(make_fleet, 4)
+    fleet.kill(2, 3)
+    await fleet.until(0, lambda status: (status["state"], status["holder"]) == ("paused", "peer-1"))
+    refusal = await operate("remove", fleet.root, "peer-1", status=2)
+    assert "First remove or bring back peer-2, peer-3" in refusal.stderr
+    await operate("remove", fleet.root, "peer-2")
+    await fleet.until(0, lambda status: status["state"] == "running")
+
+
+def test_the_next_run_keeps_what_was_chosen_and_follows_new_defaults(make_fleet, tmp_path):
+    last = Console(make_fleet(3, task="digits", seed=7, local_steps=16).root).charter
+    settings, _ = runs._next_run(last, {"algorithm": "rw-sgd", "task": "table", "label": "y"})
+    assert (settings.seed, settings.updates, settings.local_steps) == (7, 200, 1)
+    assert (settings.batch_size, settings.learning_rate) == (128, 0.05)
+    for hub in ("peer-0", "peer-2"):
+        (edges := tmp_path / "edges").write_text(f"{hub} peer-1\npeer-0 peer-2")
+        settings, everyone = runs._next_run(last, {"topology": str(edges)})
+        last = last.changed(settings=settings, members=everyone)
+        assert last.neighbours_of("peer-1") == {hub}
 
 
 async def test_a_run_that_waits_can_be_stopped(make_fleet):

@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import secrets
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from orchestrator.certificates import Authority
-from peer.charter import Charter
+from peer.charter import Charter, edition_after, number_of
 from peer.errors import RunError, UserError
 from peer.folder import CHARTER_FILE, OPERATOR, Folder, operators_folder
 from peer.protocol.status import Status
@@ -19,7 +18,6 @@ from peer.transport.remote import RefusedError, Remote, best_status
 from peer.transport.streams import CALL_FAILURES
 
 _POLL_S = 0.25
-_LEAST_TIMEOUT_S = 10.0  # the operator's own link may be slower than those between the hosts
 
 
 def open_operators(path: Path) -> Folder:
@@ -33,7 +31,7 @@ def open_operators(path: Path) -> Folder:
 
 class Console:
     contact: Remote
-    status: Status  # the contact's
+    status: Status
 
     def __init__(self, path: Path, via: str | None = None) -> None:
         self.folder, self._via = open_operators(path), via
@@ -49,8 +47,12 @@ class Console:
         if self.status["edition"] > self.charter.edition:
             self.folder = await self.contact.newest(self.folder)
             self.folder.keep_charter()
-        elif self.status["edition"] < self.charter.edition:
+        elif number_of(self.status["edition"]) < number_of(self.charter.edition):
             await self._deliver(self.folder)
+        if not self.status["up"] or self.status["run"] != self.charter.run_number:
+            self.status = (await best_status(self.folder))[
+                1
+            ]  # the contact knows nothing of the walk
 
     async def avoid(self, name: str) -> None:
         """Takes another contact, if this one is about to go."""
@@ -58,13 +60,10 @@ class Console:
             others = tuple(member for member in self.charter.members if member.name != name)
             rest = Folder(self.folder.path, self.charter.changed(members=others))
             self.contact, self.status = await best_status(rest)
-
-    def next_edition(self) -> int:
-        """Its low bits are random, so that of two operators' amendments all take the same."""
-        return ((self.charter.edition >> 32) + 1 << 32) | secrets.randbits(32)
+            self._via = self.contact.member.name
 
     def signed(self, **changes: object) -> Folder:
-        charter = self.charter.changed(**{"edition": self.next_edition()} | changes)
+        charter = self.charter.changed(**{"edition": edition_after(self.charter.edition)} | changes)
         signed = sign(charter, self.authority.key)
         if len(signed) > MAX_MESSAGE_BYTES - 16:
             raise UserError(
@@ -79,9 +78,8 @@ class Console:
         self.folder = amended
 
     async def _deliver(self, folder: Folder) -> None:
-        timeout_s = max(_LEAST_TIMEOUT_S, self.charter.settings.failure_timeout_s)
         try:
-            edition = await deliver_charter(folder, *self.contact, timeout_s)
+            edition = await deliver_charter(folder, *self.contact)
         except CALL_FAILURES as error:
             failure = self.contact.explained(error)
             if isinstance(failure, RefusedError):

@@ -5,7 +5,7 @@ import asyncio
 from peer.folder import Folder
 from peer.protocol.values import Stamp
 from peer.transport.generated import rwpeer_pb2 as pb
-from peer.transport.remote import Remote, best_answer, remotes_of
+from peer.transport.remote import Remote, best_answer, best_status, remotes_of
 
 _STALL_S = 60  # the peer may have to import torch, and to read gigabytes
 
@@ -26,6 +26,7 @@ async def fetch_model(folder: Folder, run_number: int, via: str | None = None) -
         header = (await export(remote))[0]
         return Stamp(header.stamp.updates, header.stamp.final)
 
+    run_number = run_number or (await best_status(folder, via))[1]["run"]  # a host may lag
     source, _ = await best_answer(remotes_of(folder, via), stamp, lambda s: s.final, lambda s: s)
     parts = await export(source, without_file=False)
     return f"{parts[0].about} from {source.member.name}", b"".join(part.chunk for part in parts)

@@ -1,6 +1,7 @@
 """`add`, `remove` and `renew`."""
 
 import asyncio
+import hashlib
 import secrets
 import shutil
 import statistics
@@ -12,7 +13,7 @@ from orchestrator import provisioning
 from orchestrator.operating.console import Console
 from orchestrator.operating.mending import with_member, without_member
 from orchestrator.systemd import write_unit
-from peer.charter import Charter, Member
+from peer.charter import Charter, Member, edition_after
 from peer.errors import RunError, UserError, suggest
 from peer.folder import Folder
 from peer.settings import MAX_PEERS
@@ -31,8 +32,9 @@ class Newcomer(NamedTuple):
     share: float | None = None
 
 
-def _new_key_id() -> str:
-    return secrets.token_hex(4)
+def _next_key_id(member: Member) -> str:
+    """Not drawn, so that two operators who renew at once cannot part a host from the charter."""
+    return hashlib.sha256(certified_name(member.name, member.key_id).encode()).hexdigest()[:8]
 
 
 def _member(charter: Charter, name: str) -> Member:
@@ -43,15 +45,21 @@ def _member(charter: Charter, name: str) -> Member:
 
 
 async def add(console: Console, new: Newcomer, folder: Path) -> None:
-    charter, edition = console.charter, console.next_edition()
+    charter, edition = console.charter, edition_after(console.charter.edition)
     _check_newcomer(charter, new)
-    provisioning.refuse_unless_empty(folder)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists and is not an empty folder. Give another with --out.")
+    if (weights := console.folder.starting_weights) and not weights.exists():
+        raise UserError(
+            f"The host needs this run's starting weights. Copy {weights.name} into "
+            f"{weights.parent}, from the folder that started the run or from any peer's."
+        )
     member = Member(
         name=new.name,
         address=new.address,
         sends_to=(),
         share=new.share or statistics.mean(each.share or 1.0 for each in charter.staying),
-        key_id=_new_key_id(),
+        key_id=secrets.token_hex(4),
         joined=edition,
     )
     members = with_member(charter, member, new.neighbours)
@@ -83,7 +91,9 @@ def _check_newcomer(charter: Charter, new: Newcomer) -> None:
 def _write_folder(
     console: Console, amended: Folder, member: Member, listen: str, folder: Path
 ) -> None:
-    keys = console.authority.issue(certified_name(member.name, member.key_id))
+    keys = console.authority.issue(
+        *(certified_name(member.name, each) for each in (member.key_id, ""))
+    )
     provisioning.write_key_files(folder, keys)
     sources = [*amended.path.rglob("*.py"), *filter(None, [amended.starting_weights])]
     provisioning.copy_files({file.relative_to(amended.path): file for file in sources}, folder)
@@ -102,12 +112,18 @@ async def remove(console: Console, name: str, patience_s: float) -> bool:
     if charter.staying == [member]:
         raise UserError(f"{name} is the last member.")
     await console.avoid(name)
-    leaving, removed = without_member(charter, name)
-    has_gone = name not in console.status["up"]
+    status = console.status
+    has_gone = name not in status["up"]
     if patience_s:
-        await console.amend(console.signed(members=leaving))
+        if (status["state"], status["holder"]) == ("paused", name):
+            raise UserError(
+                f"The run is paused, so {name} cannot hand on the model. First remove or bring "
+                f"back {', '.join(status['down'])}. With --wait 0, its last visits are lost."
+            )
+        await console.amend(console.signed(members=without_member(charter, name)[0]))
         has_gone = await console.wait_until(lambda status: name not in status["up"], patience_s)
-    await console.amend(console.signed(members=removed))
+        await console.connect()
+    await console.amend(console.signed(members=without_member(console.charter, name)[1]))
     return has_gone
 
 
@@ -122,8 +138,10 @@ async def renew(console: Console, names: Sequence[str]) -> dict[str, RunError]:
     failures: dict[str, RunError] = {}
 
     async def one(member: Member) -> None:
-        key_id = _new_key_id()
-        certified = [certified_name(member.name, each) for each in (key_id, member.key_id)]
+        key_id = _next_key_id(member)
+        certified = [
+            certified_name(member.name, each) for each in dict.fromkeys([key_id, member.key_id, ""])
+        ]
         try:
             async with turns, Remote(console.contact.keys, member).calling() as stub:
                 public_key = (await stub.NewKey(pb.Empty(), timeout=2 * ANSWER_S)).content

@@ -20,6 +20,7 @@ from peer.settings import (
     HOSTS_OWN,
     NAMED_WEIGHTS,
     NAMES_OR_PATHS,
+    SURVEYED_TASKS,
     Settings,
     parse_settings,
 )
@@ -45,12 +46,14 @@ async def start(console: Console, given: Values, patience_s: float) -> None:
     starting = weights and _starting_weights(weights)
     for key in given.keys() & CODE_SETTINGS:
         given[key] = _code_on_the_hosts(key, str(given[key]), console.folder.path)
-    settings, members = _next_run(last, given)
+    _next_run(last, given)  # a mistake need not wait
     state = console.status["state"]
     if state in ("running", "paused") and not last.stopped:
         raise UserError(f"Run {last.run_number} is {state}. End it first, with `rwpeer stop`.")
-    if state in ("running", "finished"):  # so that every host can export its final model later
-        await console.wait_until(is_over, patience_s)
+    if state in ("running", "finished") and not is_over(console.status):
+        await console.wait_until(is_over, patience_s)  # so that every host can export it later
+        await console.connect()
+    settings, members = _next_run(last := console.charter, given)
     amended = console.signed(
         run=new_run_id(),
         run_number=last.run_number + 1,
@@ -105,6 +108,8 @@ def _next_run(last: Charter, given: Values) -> tuple[Settings, tuple[Member, ...
     if given.get("task", before.task) != before.task:
         stale.add("model")
     values = {key: value for key, value in values.items() if key not in stale}
+    if given.get("task") in SURVEYED_TASKS:
+        values["data"] = before.data or "data"  # each host goes by its own
     settings = parse_settings(values | given)
     refuse_unless_for_hosts(settings)
     for key in (given.keys() & HOSTS_OWN) - set(get_args(Imposed)):
@@ -113,9 +118,7 @@ def _next_run(last: Charter, given: Values) -> tuple[Settings, tuple[Member, ...
     edges, names = edges_of(staying), [member.name for member in staying]
     if settings.peers not in (None, len(names)):
         raise UserError(f"The network has {len(names)} members. `add` and `remove` change that.")
-    if any(
-        key in given and getattr(settings, key) != getattr(before, key) for key in _OF_THE_GRAPH
-    ):
+    if given.keys() & _OF_THE_GRAPH:
         graph = build_graph(settings, names)
         edges = {name: {names[i] for i in graph.successors[p]} for p, name in enumerate(names)}
         shares = graph.shares or [None] * len(names)

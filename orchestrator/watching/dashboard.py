@@ -9,13 +9,11 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from orchestrator.operating.runs import is_over
 from orchestrator.watching.follower import Follower
-from orchestrator.watching.results import write_results
+from orchestrator.watching.results import Keeper
 from orchestrator.watching.snapshot import snapshot
 from orchestrator.watching.tensorboard import Curves
 from orchestrator.watching.web import serve_page
-from peer.errors import RunError
 
 _REDRAW_S = 0.25
 _LOG_LINE_S = 10.0
@@ -39,7 +37,7 @@ class Dashboard:
         )
         self._say(f"The dashboard is at http://{address}/")
         work = [self._follower.run(), self._log()]
-        work += [self._keep_results(out)] if out else []
+        work += [Keeper(self._follower, out, self._say).run()] if out else []
         work += [self._keep_curves(tensorboard)] if tensorboard else []
         await asyncio.gather(*work)
 
@@ -58,25 +56,6 @@ class Dashboard:
             if is_due and shown != (shown := _line(self._fresh_state())):
                 self._say(shown)
                 shown_s = time.monotonic()
-
-    async def _keep_results(self, out: Path) -> None:
-        written = None
-        while True:
-            status, charter = self._follower.status, self._follower.folder.config
-            is_new = status and (model := (status["run"], status["model_sha256"])) != written
-            if status and is_new and is_over(status) and status["run"] == charter.run_number:
-                visits = sum(status["visits"].values())
-                if len(self._follower.of_kind("visit")) < visits:
-                    await asyncio.sleep(_RECORDS_LAG_S)
-                try:
-                    if self._follower.folder.config.run == charter.run:
-                        folder = await write_results(self._follower, status, out)
-                        self._say(f"Run {status['run']} has its model and result in {folder}.")
-                    written = model
-                except (RunError, OSError) as error:
-                    self._say(f"The model of run {status['run']} is not saved yet: {error}")
-                    await asyncio.sleep(_LOG_LINE_S)
-            await asyncio.sleep(_REDRAW_S)
 
     async def _keep_curves(self, folder: Path) -> None:
         curves: dict[int, Curves] = {}

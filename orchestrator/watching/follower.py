@@ -4,15 +4,16 @@ import asyncio
 import contextlib
 import json
 import time
+from collections.abc import Callable
 
 from peer.charter import Member
-from peer.errors import RunError
+from peer.errors import RunError, UserError
 from peer.folder import Folder, PeerFolder
 from peer.history import Record
 from peer.protocol.status import Status
 from peer.transport.generated import rwpeer_pb2 as pb
 from peer.transport.options import FOLLOW_WAIT_S
-from peer.transport.remote import ANSWER_S, Remote, best_status
+from peer.transport.remote import ANSWER_S, Remote, best_status, remotes_of
 
 _STATUS_S = 1.0
 _RECORDS_S = 0.2  # the least time between two calls to a peer
@@ -22,11 +23,13 @@ _STATUSES_PER_POOR_CONTACT = 10
 
 class Follower:
     def __init__(self, folder: Folder, via: str | None = None) -> None:
+        remotes_of(folder, via)  # a mistake in either shows now
         self.folder, self._via = folder, via
         self.status: Status | None = None
         self.silence = ""  # why the status is out of date
         # Of the present run, as they came in. `at_s` is on this process's monotonic clock.
         self.records: list[Record] = []
+        self.on_run_over: Callable[[], None] = lambda: None  # before the next takes its place
         self._cursors: dict[str, pb.Cursor] = {}
         self._tasks: dict[Remote, asyncio.Task[None]] = {}
 
@@ -35,7 +38,7 @@ class Follower:
             while True:
                 try:
                     await self._follow_status()
-                except RunError as error:
+                except (RunError, UserError) as error:  # that of `via` may be removed
                     self.silence = str(error).partition("\n")[0]
                     await asyncio.sleep(_REDIAL_S)
 
@@ -46,9 +49,11 @@ class Follower:
         async with contact.calling() as stub:
             while poor < _STATUSES_PER_POOR_CONTACT:
                 if status["edition"] > self.folder.config.edition:
-                    before, self.folder = self.folder, await contact.newest(self.folder)
-                    if self.folder.config.run != before.config.run:
+                    newest = await contact.newest(self.folder)
+                    if newest.config.run != self.folder.config.run:
+                        self.on_run_over()
                         self.records, self._cursors = [], {}
+                    self.folder = newest
                 self.status, self.silence = status, ""
                 self._follow_members(contact)
                 poor += len(status["up"]) <= len(status["down"])

@@ -48,6 +48,8 @@ class Task:
         self._builder = "logistic" if settings.model == "logistic" else "model"
         self.surveyed: Surveyed | None = None
         self._classes: list[str] = []
+        if data is None and name in SURVEYED_TASKS:
+            raise UserError(f"The task {name} needs `data`, and this host's peer.toml has none.")
         if data is None:
             self._data = self.file.parent if self.file else DOWNLOADS
         elif not (path := base / Path(data).expanduser()).exists():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import grpc
 
-from peer.charter import StartingWeights, read_charter
+from peer.charter import StartingWeights, number_of, read_charter
 from peer.disk import FolderDisk
 from peer.errors import UserError
 from peer.folder import PeerFolder, written_config
@@ -19,7 +19,7 @@ from peer.transport.gate import NO_MEMBER, Context, Gate, names_of, numbers_by_n
 from peer.transport.generated import rwpeer_pb2 as pb
 from peer.transport.identity import OPERATORS_NAME
 from peer.transport.messages import printable
-from peer.transport.options import MIN_CHUNK_BYTES
+from peer.transport.options import LEAST_PATIENCE_S, MIN_CHUNK_BYTES
 from peer.transport.streams import next_message
 
 Messages = AsyncIterator[pb.Amendment]
@@ -28,7 +28,7 @@ Messages = AsyncIterator[pb.Amendment]
 class Amendments:
     def __init__(self, folder: LiveFolder, gate: Gate) -> None:
         self._folder, self._gate = folder, gate
-        self._stall_s = STALL_TIMEOUTS * folder.now.config.settings.failure_timeout_s
+        self._stall_s = STALL_TIMEOUTS * max(LEAST_PATIENCE_S, folder.now.rules.failure_timeout_s)
         self._turn = asyncio.Lock()  # so that the weights come once
 
     @property
@@ -64,7 +64,9 @@ class Amendments:
         async with asyncio.timeout(self._stall_s):
             await self._turn.acquire()
         try:
-            if charter.edition > self._edition:
+            # Another operator may have been told already that their edition of this number holds.
+            is_rival = number_of(charter.edition) == number_of(self._edition)
+            if charter.edition > self._edition and not (is_rival and OPERATORS_NAME in caller):
                 if (weights := charter.starting_weights) and not weights.file_in(path).exists():
                     await self._receive(weights, weights.file_in(path), messages, context)
                 self._folder.adopt(amended)

@@ -15,11 +15,11 @@ from peer.transport.channels import dial
 from peer.transport.generated import rwpeer_pb2 as pb
 from peer.transport.generated.rwpeer_pb2_grpc import ControlStub
 from peer.transport.messages import MalformedError
-from peer.transport.options import MIN_CHUNK_BYTES
+from peer.transport.options import LEAST_PATIENCE_S, MIN_CHUNK_BYTES
 from peer.transport.streams import CALL_FAILURES
 
 
-async def deliver_charter(folder: Folder, keys: Keys, member: Member, timeout_s: float) -> int:
+async def deliver_charter(folder: Folder, keys: Keys, member: Member) -> int:
     """Returns the edition that the member then has. Raises one of `CALL_FAILURES`."""
     async with dial(keys, member) as channel:
         call = ControlStub(channel).Amend(compression=grpc.Compression.Gzip)
@@ -42,6 +42,7 @@ async def deliver_charter(folder: Folder, keys: Keys, member: Member, timeout_s:
                 while chunk := file.read(MIN_CHUNK_BYTES):
                     await call.write(pb.Amendment(chunk=chunk))
 
+        timeout_s = max(LEAST_PATIENCE_S, folder.config.settings.failure_timeout_s)
         edition, stall_s = folder.config.edition, STALL_TIMEOUTS * timeout_s
         standing = await exchange(timeout_s, pb.Amendment(edition=edition))
         if standing.edition < edition:
@@ -74,8 +75,7 @@ class Courier:
                     return
                 if (member := folder.config.member(name)) is None:
                     raise MalformedError("it has been removed")
-                timeout_s = folder.config.settings.failure_timeout_s
-                self._editions[name] = await deliver_charter(folder, keys, member, timeout_s)
+                self._editions[name] = await deliver_charter(folder, keys, member)
                 if self._editions[name] < edition:
                     raise MalformedError("it has not taken the charter")
 

@@ -21,7 +21,7 @@ def numbers_by_name(charter: Charter) -> dict[str, int]:
 
 
 def names_of(context: Context) -> set[str]:
-    """A renewed certificate also bears the name of the one before, while the news spreads."""
+    """A renewed certificate also bears the first name and the last, which no longer count."""
     return {name.decode() for name in context.peer_identities() or ()}
 
 

@@ -7,6 +7,8 @@ MAX_HEADER_BYTES = 64 * 2**10
 MAX_TRANSFERS = 4
 MIN_HEARTBEAT_GAP_S = 0.001
 FOLLOW_WAIT_S = 25
+# For handshakes and charters, so that a run with too short a timeout can still be replaced.
+LEAST_PATIENCE_S = 10.0
 _MAX_CALLS_PER_CONNECTION = 8
 _WINDOW_BYTES = 4 * 2**20
 
@@ -26,6 +28,7 @@ def max_calls(peers: int) -> int:
 
 
 def server_options(stall_s: float) -> Options:
+    stall_s = max(stall_s, LEAST_PATIENCE_S)
     return [
         *_BOTH_ENDS,
         ("grpc.so_reuseport", 0),  # or two daemons would silently share a port

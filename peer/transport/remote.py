@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 import grpc
@@ -135,7 +135,27 @@ async def best_status(folder: Folder, via: str | None = None) -> tuple[Remote, S
         return isinstance(folder, PeerFolder) or (is_current and reaches_most)
 
     remotes = remotes_of(folder, via)
-    return await best_answer(remotes, Remote.status, is_good, lambda s: (s["run"], len(s["up"])))
+    try:
+        return await best_answer(
+            remotes, Remote.status, is_good, lambda s: (s["run"], len(s["up"]))
+        )
+    except RunError:
+        if isinstance(folder, PeerFolder) or (newer := await _newer(folder, remotes)) is folder:
+            raise
+    return await best_status(newer, via)
+
+
+async def _newer(folder: Folder, remotes: list[Remote]) -> Folder:
+    """Renewals may have left this folder behind. A charter is signed, so any certificate will do."""
+    by_name = [
+        Remote(keys, member.model_copy(update={"key_id": ""}))
+        for keys, member in remotes
+        if member.key_id
+    ]
+    with suppress(RunError):
+        if by_name:
+            return (await best_answer(by_name, lambda r: r.newest(folder), bool, bool))[1]
+    return folder
 
 
 async def ask_status(folder: Folder, patience_s: float = 0, via: str | None = None) -> Status:

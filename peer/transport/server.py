@@ -83,6 +83,7 @@ class Servicer(rpc.PeerServicer):
         self._sending.add(sender)
         try:
             codec, label, copy = await self._take(sender, request_iterator, context)
+            await self._gate.member(context)  # it may have been removed meanwhile
             # The daemon owns the commit, so a sender that hangs up cannot cut it short.
             answer = encode_receipt(await self._reassuring(self._listener.offered(copy), context))
             if answer.verdict == pb.Receipt.STORED and codec.codes(label.journey):
