@@ -1,5 +1,6 @@
 """Where the built-in tasks keep the data that they fetch."""
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -9,7 +10,7 @@ from filelock import FileLock
 
 from peer.errors import UserError
 
-DOWNLOADS = Path.home() / ".cache" / "rwpeer"
+DOWNLOADS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rwpeer"
 
 
 def download(name: str, folder: Path, fetch: Callable[[], object]) -> None:
