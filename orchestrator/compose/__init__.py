@@ -1,0 +1,1 @@
+"""A network as Docker Compose services: the files, and the service that sets it up."""
