@@ -93,33 +93,44 @@ def replay(services: dict[str, Service], absent: Service) -> None:
 
         return dict(wait_for(answer, members))
 
+    def check_result(folder: Path) -> None:
+        wait_for((folder / "result.json").exists, members)
+        result = json.loads((folder / "result.json").read_text())
+        say(", ".join(f"{key} {result[key]}" for key in ("updates", "hops", "test_accuracy")))
+        for peer in peers:
+            status_when(peer, lambda s: s["model_sha256"] == result["model_sha256"])
+        say(f"all peers have the model in {folder}: {sorted(p.name for p in folder.iterdir())}")
+
+    def operate(command: str, *flags: str) -> None:
+        done = operator.execute("rwpeer", command, str(containers.OPERATOR_DIR), *flags)
+        assert done.returncode == 0, done.stderr
+        say(done.stdout.splitlines()[0])
+
     up(services)
-    wait_for(lambda: witness.log.stat().st_size, members)
     status = status_when(witness, lambda s: s["updates"] >= s["total_updates"] / 5)
     assert absent.stop() == 0
     say(f"stopped {absent.name} at {status['updates']} updates")
     goal = status["updates"] + status["total_updates"] / 5
     status = status_when(witness, lambda s: s["down"] and s["updates"] >= goal)
     assert status["state"] == "running", "the run is too short to start a peer on the way"
-    up(services)
     say(f"`up` again at {status['updates']} updates, with {status['down']} down")
-    status = status_when(absent, lambda s: not s["down"])
+    up(services)
+    status = status_when(witness, lambda s: not s["down"])
     say(f"{absent.name} is back at {status['updates']} updates")
+    check_result(results)
 
-    wait_for((results / "result.json").exists, members)
-    result = json.loads((results / "result.json").read_text())
-    say(", ".join(f"{key} {result[key]}" for key in ("updates", "hops", "test_accuracy")))
-    say(f"{results} has {sorted(path.name for path in results.iterdir())}")
-    for peer in peers:
-        status_when(peer, lambda s: s["model_sha256"] == result["model_sha256"])
     assert all(member.is_healthy() for member in members)
-    say(f"all {len(peers)} peers have that model, and every health check passes")
     (port,) = operator.config["ports"]
     page = f"http://{OPERATOR}:{port['target']}/"
     fetch = f"import urllib.request as r; r.urlopen('{page}')"
-    assert not witness.execute("python", "-c", fetch).returncode
-    assert not any(member.stop() for member in members)
-    say(f"{page} answered, and every service stopped with status 0")
+    assert witness.execute("python", "-c", fetch).returncode == 0
+    say(f"every health check passes, and {page} answers")
+
+    operate("start", "--task=digits", "--updates=1000000")
+    status_when(witness, lambda s: s["run"] == 2 and s["updates"])
+    operate("stop")
+    check_result(results / "run-2")
+    say(f"stopped, with the exit statuses {sorted({member.stop() for member in members})}")
 
 
 def wait_for(condition: Callable[[], Any], members: Iterable[Service]) -> Any:

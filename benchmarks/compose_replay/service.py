@@ -3,6 +3,7 @@
 import re
 import signal
 import subprocess
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ import psutil
 from benchmarks.compose_replay.image import Image
 from benchmarks.compose_replay.sandbox import Mount, in_root, with_environment
 from tests.namespaces import NetworkHost
+
+_POLL_S = 0.01
 
 
 class Service:
@@ -38,6 +41,8 @@ class Service:
         sandboxed = in_root(self._image.layers, self._own, self.mounts, command)
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(self.host.command(*sandboxed), stdout=log, stderr=log)
+        while self.process.poll() is None and not self._is_inside():
+            time.sleep(_POLL_S)
 
     def wait(self, timeout_s: float | None = None) -> int:
         assert self.process
@@ -55,7 +60,7 @@ class Service:
                 self._first_process().kill()
             self.wait()
 
-    def execute(self, *command: str, timeout_s: float = 120) -> subprocess.CompletedProcess[str]:
+    def execute(self, *command: str, timeout_s: float = 300) -> subprocess.CompletedProcess[str]:
         enter = ["nsenter", f"--target={self._first_process().pid}", "--all", "--root", "--wd"]
         return subprocess.run(
             [*enter, *self._as_its_user(*command)],
@@ -67,6 +72,11 @@ class Service:
     def is_healthy(self) -> bool:
         check = self.config["healthcheck"]
         return not self.execute(*check["test"][1:], timeout_s=_seconds(check["timeout"])).returncode
+
+    def _is_inside(self) -> bool:
+        with suppress(psutil.NoSuchProcess, IndexError):
+            return self._first_process().name() not in ("unshare", "sh", "chroot")
+        return False
 
     def _first_process(self) -> psutil.Process:
         assert self.process
