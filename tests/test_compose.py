@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from orchestrator.cli.main import app
 from orchestrator.compose import containers, set_up, source
 from peer.errors import UserError
-from peer.folder import PeerFolder
+from peer.folder import KEY_FILE, PeerFolder
 from tests.helpers import contents
 
 ROOT = Path(__file__).parents[1]
@@ -159,7 +159,8 @@ def test_set_up_gives_each_peer_its_folder_once(up, volumes, task):
     up("--updates", 70)
     for name in ("peer-0", "peer-1", "peer-2"):
         folder = PeerFolder.open(volumes / name)
-        holders = [path for path, text in contents(volumes).items() if folder.keys()[2] in text]
+        key = (folder.path / KEY_FILE).read_bytes()
+        holders = [path for path, text in contents(volumes).items() if key in text]
         assert [path.parent.name for path in holders] == [name] == [folder.config.name]
         assert folder.config.listen == "[::]:7600"
     settings = folder.config.settings

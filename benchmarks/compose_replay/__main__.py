@@ -15,7 +15,7 @@ from benchmarks.compose_replay.image import Image, build
 from benchmarks.compose_replay.service import Service
 from orchestrator.compose import containers
 from orchestrator.compose.containers import SET_UP_SERVICE
-from orchestrator.tables import OPERATOR
+from peer.folder import OPERATOR
 from tests.namespaces import bridged_hosts
 
 _POLL_S, _PATIENCE_S = 3, 1800

@@ -3,13 +3,13 @@
 import json
 import os
 import shlex
-import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from orchestrator.cli.settings_options import _read_run_file, load_settings, with_settings
+from orchestrator.cli.arguments import Flags, RunFile, say
+from orchestrator.cli.settings_options import given_settings, load_settings, with_settings
 
 app = typer.Typer()
 
@@ -17,11 +17,9 @@ app = typer.Typer()
 @app.command()
 @with_settings
 def compose(
-    flags: dict[str, Any],
+    flags: Flags,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The .yml file to write.")],
-    run_file: Annotated[
-        Path | None, typer.Argument(metavar="RUN.toml", help="Settings. A flag overrides the file.")
-    ] = None,
+    run_file: RunFile = None,
     source: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="A clone of rwpeer to build from, if none is found."),
@@ -31,20 +29,17 @@ def compose(
     from orchestrator.compose.files import gpu_file, results_folder, write_compose_files
     from orchestrator.compose.source import find_source
 
-    settings = load_settings(run_file, flags)
-    given = (_read_run_file(run_file) if run_file else {}) | flags
-    write_compose_files(out, settings, given, find_source(source))
+    write_compose_files(out, given_settings(run_file, flags), find_source(source))
     print(out, gpu_file(out), sep="\n")
-    print(
+    say(
         f"`docker compose -f {shlex.quote(str(out))} up` trains, and leaves the model in "
-        f"{results_folder(out)}. For a GPU, add `-f {shlex.quote(str(gpu_file(out)))}`.",
-        file=sys.stderr,
+        f"{results_folder(out)}. For a GPU, add `-f {shlex.quote(str(gpu_file(out)))}`."
     )
 
 
 @app.command(hidden=True)
 @with_settings
-def set_up(flags: dict[str, Any]) -> None:
+def set_up(flags: Flags) -> None:
     """What a Compose file's set-up service runs. A flag overrides the file's settings."""
     from orchestrator.compose import containers, set_up
 
@@ -52,4 +47,4 @@ def set_up(flags: dict[str, Any]) -> None:
     set_up.hand_over([*volumes_dir.iterdir(), containers.CACHE_DIR, containers.RESULTS_DIR])
     in_file = json.loads(os.environ.get(containers.SETTINGS_VARIABLE, "{}"))
     is_new = set_up.set_up(volumes_dir, load_settings(None, in_file | flags))
-    print("The keys and the data are ready." if is_new else "Already set up.", file=sys.stderr)
+    say("The keys and the data are ready." if is_new else "Already set up.")

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from orchestrator.tables import OPERATOR
 from peer.errors import UserError
+from peer.folder import OPERATOR
 
 USER_ID = 1000  # of the image's user, and of its group
 PEER_PORT, DASHBOARD_PORT = 7600, 8600

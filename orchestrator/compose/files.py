@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,11 @@ import yaml
 from orchestrator.compose import containers
 from orchestrator.compose.containers import CACHE_VOLUME, DASHBOARD_PORT, SET_UP_SERVICE
 from orchestrator.compose.source import DOCKERFILE
-from orchestrator.tables import OPERATOR
-from orchestrator.task_files import task_files
+from orchestrator.provisioning import refuse_outages
 from orchestrator.topology import build_graph
 from peer.errors import UserError
-from peer.settings import NAMES_OR_PATHS, OUTAGE_SETTINGS, Settings
+from peer.folder import OPERATOR
+from peer.settings import NAMES_OR_PATHS, Settings, parse_settings
 
 Section = dict[str, Any]
 
@@ -42,22 +42,16 @@ _Dumper.add_representer(_Merge, lambda d, key: d.represent_scalar("tag:yaml.org,
 _MERGE: str = _Merge("<<")
 
 
-def write_compose_files(
-    out: Path, settings: Settings, given_keys: Collection[str], source: Path
-) -> None:
+def write_compose_files(out: Path, given: Section, source: Path) -> None:
     """Only the given settings are written, so that the rest follow a task given at `up`."""
     if out.suffix.lower() not in (".yml", ".yaml") or out.is_dir():
         raise UserError(f"--out takes a .yml file, such as compose.yml, not {out}.")
-    if staged := [key for key in OUTAGE_SETTINGS if getattr(settings, key)]:
-        raise UserError(
-            f"'{staged[0]}' stages faults in `run` and `simulate`, not in containers. "
-            "Use `docker compose stop`."
-        )
-    task_files(settings.task)
+    settings = parse_settings(given)
+    refuse_outages(settings)
     peers = list(containers.service_names(build_graph(settings).names).values())
     folder = out.parent.resolve()
     paths, mounts = _inputs(settings, folder)
-    values = settings.model_dump(mode="json", include=set(given_keys)) | paths
+    values = settings.model_dump(mode="json", include=set(given)) | paths
     network = _network(_name(out), peers, values, mounts, _host_path(source, folder))
     folder.mkdir(parents=True, exist_ok=True)
     for file, content in ((out, network), (gpu_file(out), _gpu_override(peers))):

@@ -17,11 +17,11 @@ from orchestrator.compose.containers import (
     service_names,
 )
 from orchestrator.provisioning import init_network
-from orchestrator.tables import OPERATOR
 from orchestrator.task_files import task_files
 from orchestrator.topology import build_graph
 from peer.disk import FolderDisk, replace_durably
 from peer.errors import UserError
+from peer.folder import OPERATOR
 from peer.settings import BUILT_IN_TASKS, BUILT_IN_TOPOLOGIES, Settings, parse_settings
 
 # In the operator's volume. Volumes are overwritten only while the first is there.
