@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from orchestrator.cli import operating, texts, watching
+from orchestrator.cli import compose, operating, texts, watching
 from orchestrator.cli.arguments import AsJson, Flags, PeerDir, RunFile, say
 from orchestrator.cli.settings_options import with_settings
 from orchestrator.run_files import load_settings
@@ -206,6 +206,7 @@ def topology(
 
 
 app.add_typer(watching.app)
+app.add_typer(compose.app)
 app.add_typer(operating.app)
 
 
