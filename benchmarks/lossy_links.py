@@ -11,7 +11,7 @@ import random
 import struct
 from contextlib import ExitStack
 
-from tests.namespaces import NetworkHost, ip, namespace
+from benchmarks.namespaces import NetworkHost, ip, namespace
 
 _TUNSETIFF, _IFF_TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
 _MAX_PACKET_BYTES = 2**16

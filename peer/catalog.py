@@ -10,14 +10,17 @@ OUTAGE_SETTINGS = ("offline_share", "mean_down_s", "mean_up_s", "outages")
 class Entry(NamedTuple):
     defaults: Mapping[str, Any] = {}
     keys: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()  # the names that a built-in task's `model` takes
 
 
+_GREY_MODELS = ("cnn", "logistic")
+_RESNETS = tuple(f"resnet{depth}" for depth in (8, 14, 20, 32, 44, 56, 110))
 TASKS = {
     "digits": Entry({"updates": 600, "batch_size": 32}),
-    "fashion-mnist": Entry({"model": "cnn"}, ("model",)),
-    "emnist": Entry({"model": "cnn"}, ("model",)),
-    "cifar10": Entry(),
-    "cifar100": Entry(),
+    "fashion-mnist": Entry({"model": "cnn"}, ("model",), _GREY_MODELS),
+    "emnist": Entry({"model": "cnn"}, ("model",), _GREY_MODELS),
+    "cifar10": Entry({"model": "resnet20"}, ("model",), _RESNETS),
+    "cifar100": Entry({"model": "resnet32"}, ("model",), _RESNETS),
     "images": Entry(
         {"updates": 1000, "batch_size": 32}, ("model", "weights", "freeze", "image_size")
     ),
@@ -82,6 +85,10 @@ def _entries(values: Mapping[str, Any]) -> list[tuple[str, Entry, list[Entry]]]:
         (task, TASKS.get(task, Entry()), [*TASKS.values()]),
         (algorithm, ALGORITHMS.get(algorithm, _USERS_OWN), [*ALGORITHMS.values(), _USERS_OWN]),
     ]
+
+
+def models_of(task: str) -> tuple[str, ...]:
+    return TASKS.get(task, Entry()).models
 
 
 def defaults_for(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from peer.catalog import (
     TUNED,
     WALK_ALGORITHMS,
     defaults_for,
+    models_of,
     unused_keys,
 )
 from peer.errors import UserError, suggest
@@ -50,7 +51,6 @@ HOSTS_OWN = (
 _LEAST_VISITS = 1.5  # per peer
 _PARTITIONS = {"uniform": None, "none": None, "dirichlet": (1e-3, 1e6), "similarity": (0, 100)}
 _COMPRESSORS = {"none": None, "top-k": (1e-9, 1), "quantize": (2, 16), "powersgd": (1, 1024)}
-_GREY_MODELS = ("cnn", "logistic")
 
 Walk = Literal["markov", "non-backtracking", "self-repellent"]
 WALKS = get_args(Walk)
@@ -84,7 +84,8 @@ class Settings(BaseModel):
 
     model: str = Field(
         "resnet18",
-        description="One of torchvision's. For fashion-mnist and emnist: cnn or logistic.",
+        description="One of torchvision's. For CIFAR: resnet8, resnet20, ... "
+        "For fashion-mnist and emnist: cnn or logistic.",
     )
     weights: str = Field("imagenet", description="To start from: imagenet, none, or a file.")
     freeze: bool = Field(False, description="Train the last layer alone.")
@@ -218,8 +219,8 @@ class Settings(BaseModel):
         for key, owner in unused_keys(values).items():
             if values[key] != defaults.get(key, fields[key].default):
                 raise ValueError(f"'{key}' is no setting of {PurePath(owner).name}.")
-        if self.task in ("fashion-mnist", "emnist") and self.model not in _GREY_MODELS:
-            raise ValueError(f"The models of {self.task} are {' and '.join(_GREY_MODELS)}.")
+        if (models := models_of(self.task)) and self.model not in models:
+            raise ValueError(f"The models of {self.task} are {', '.join(models)}.")
         if self.task in SURVEYED_TASKS and self.data is None:
             raise ValueError(
                 f"The task {self.task} needs `data`: a CSV file, or a folder of images."

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import pytest
 
 from benchmarks.fleet import RWPEER
+from benchmarks.namespaces import bridged_hosts
 from tests.helpers import rwpeer, wait_for
-from tests.namespaces import bridged_hosts
 
 
 @pytest.fixture

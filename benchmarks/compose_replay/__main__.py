@@ -13,10 +13,10 @@ from typing import Any
 
 from benchmarks.compose_replay.image import Image, build
 from benchmarks.compose_replay.service import Service
+from benchmarks.namespaces import bridged_hosts
 from orchestrator.compose import containers
 from orchestrator.compose.containers import SET_UP_SERVICE
 from peer.folder import OPERATOR
-from tests.namespaces import bridged_hosts
 
 _POLL_S, _PATIENCE_S = 3, 1800
 _STARTED_S = time.monotonic()

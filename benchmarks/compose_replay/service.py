@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks.compose_replay.image import Image
 from benchmarks.compose_replay.sandbox import Mount, in_root, with_environment
-from tests.namespaces import NetworkHost
+from benchmarks.namespaces import NetworkHost
 
 _POLL_S = 0.01
 

@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli.arguments import Flags, RunFile, say
-from orchestrator.cli.settings_options import given_settings, load_settings, with_settings
+from orchestrator.cli.settings_options import with_settings
+from orchestrator.run_files import given_settings, load_settings
 
 app = typer.Typer()
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from peer.catalog import models_of
 from peer.protocol.graph import Graph
 from peer.protocol.status import Metrics, Status, all_have_tested
 from peer.settings import BUILT_IN_TASKS, SURVEYED_TASKS, Settings
@@ -19,7 +20,8 @@ def summary(result: dict[str, Any], model_file: Path) -> str:
     moves = f"messages in {result['rounds']:,} rounds" if "rounds" in result else "hops"
     lines = [
         f"Finished {result['updates']:,} updates on {len(result['visits'])} peers in "
-        f"{result['seconds']:.1f} s: {result['hops']:,} {moves}, {decimal(result['bytes_sent'])} sent."
+        f"{result['seconds']:.1f} s: {result['hops']:,} {moves}, "
+        f"{decimal(result['bytes_sent'])} sent."
     ]
     lines += _schema_lines(result["schema"])
     tested = {key[5:]: value for key, value in result.items() if key.startswith("test_")}
@@ -39,9 +41,9 @@ def summary(result: dict[str, Any], model_file: Path) -> str:
             "\n".join(lines)
             + f" To use it:\n\n    rwpeer predict {shlex.quote(str(model_file))} {new}"
         )
-    builder = "logistic as model" if result["settings"]["model"] == "logistic" else "model"
+    choice = repr(result["settings"]["model"]) if models_of(task) else ""
     origin = (
-        f"from peer.tasks.{task.replace('-', '_')} import {builder}"
+        f"from peer.tasks.{task.replace('-', '_')} import model"
         if task in BUILT_IN_TASKS
         else f"import runpy, sys\n    sys.path.append({str(Path(task).parent)!r})\n"
         f"    model = runpy.run_path({task!r})['model']"
@@ -52,7 +54,8 @@ def summary(result: dict[str, Any], model_file: Path) -> str:
         else ("safetensors.torch", "load_file")
     )
     return "\n".join(lines) + (
-        f" To load it:\n\n    from {module} import {load}\n    {origin}\n    net = model().eval()\n"
+        f" To load it:\n\n    from {module} import {load}\n    {origin}\n"
+        f"    net = model({choice}).eval()\n"
         f"    net.load_state_dict({load}({str(model_file)!r}))"
     )
 

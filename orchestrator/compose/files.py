@@ -12,11 +12,11 @@ import yaml
 from orchestrator.compose import containers
 from orchestrator.compose.containers import CACHE_VOLUME, DASHBOARD_PORT, SET_UP_SERVICE
 from orchestrator.compose.source import DOCKERFILE
-from orchestrator.provisioning import refuse_outages
+from orchestrator.provisioning import refuse_unless_for_hosts
 from orchestrator.topology import build_graph
 from peer.errors import UserError
 from peer.folder import OPERATOR
-from peer.settings import NAMES_OR_PATHS, Settings, parse_settings
+from peer.settings import CODE_SETTINGS, NAMES_OR_PATHS, Settings, parse_settings
 
 Section = dict[str, Any]
 
@@ -47,7 +47,7 @@ def write_compose_files(out: Path, given: Section, source: Path) -> None:
     if out.suffix.lower() not in (".yml", ".yaml") or out.is_dir():
         raise UserError(f"--out takes a .yml file, such as compose.yml, not {out}.")
     settings = parse_settings(given)
-    refuse_outages(settings)
+    refuse_unless_for_hosts(settings)
     peers = list(containers.service_names(build_graph(settings).names).values())
     folder = out.parent.resolve()
     paths, mounts = _inputs(settings, folder)
@@ -83,8 +83,8 @@ def _inputs(settings: Settings, folder: Path) -> tuple[dict[str, str], dict[str,
         if not (path := Path(value)).exists():
             raise UserError(f"`{key}` is missing: {path} does not exist.")
         inside = containers.INPUT_DIR / key / path.name
-        # A task file comes with its folder, for the modules and the data beside it.
-        source, target = (path.parent, inside.parent) if key == "task" else (path, inside)
+        # Code comes with its folder, for the modules and the data beside it.
+        source, target = (path.parent, inside.parent) if key in CODE_SETTINGS else (path, inside)
         paths[key] = str(inside)
         mounts[key] = {
             "type": "bind",
@@ -114,7 +114,7 @@ def _network(
 ) -> Section:
     cache = f"{CACHE_VOLUME}:{containers.CACHE_DIR}"
     results = f"./results/{name}:{containers.RESULTS_DIR}"
-    peers_inputs = [mount for key, mount in mounts.items() if key != "topology"]
+    peers_inputs = [mount for key, mount in mounts.items() if key not in ("topology", "algorithm")]
     container = {
         "image": _CPU_IMAGE,
         "pull_policy": "never",

@@ -82,7 +82,7 @@ def set_up(volumes_dir: Path, settings: Settings) -> bool:
 def _digests(settings: Settings) -> dict[str, str]:
     """Of the files whose content goes into the volumes."""
     edge_lists = [] if settings.topology in BUILT_IN_TOPOLOGIES else [Path(settings.topology)]
-    files = [*task_files(settings.task), *edge_lists]
+    files = [*task_files(settings.task), *task_files(settings.algorithm), *edge_lists]
     return {str(file): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
 
 

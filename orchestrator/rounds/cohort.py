@@ -122,9 +122,8 @@ class Cohort:
         if settings.schedule == "constant":
             return settings.learning_rate
         drops = sum(done >= share * settings.updates for share in _DROPS)
-        return (
-            settings.learning_rate * min(1, (done + 1) / (_WARM_UP * settings.updates)) / 10**drops
-        )
+        warmth = min(1, (done + 1) / (_WARM_UP * settings.updates))
+        return settings.learning_rate * warmth * 0.1**drops
 
     @contextmanager
     def job(self, client: int, statistics: Tensor, counts: bool = True) -> Iterator[Job]:

@@ -78,7 +78,7 @@ def _quantized(part: Tensor, bits: int, chance: np.random.Generator) -> Tensor:
     if not part.any():
         return part.clone()
     noise = torch.from_numpy(chance.random(len(part), np.float32)).to(part)
-    levels = (part * ((2 ** (bits - 1) - 1) / part.abs().max()) + noise).floor()
+    levels = torch.floor(part * ((2 ** (bits - 1) - 1) / part.abs().max()) + noise)
     return levels * (levels.dot(part) / levels.dot(levels))
 
 

@@ -63,13 +63,9 @@ class _Conductor:
 
     def play(self) -> Outcome:
         self._restore()
-        cohort, settings, write = (
-            self._cohort,
-            self._cohort.settings,
-            self._experiment.journal.write,
-        )
-        account, target = cohort.account, settings.target_accuracy
-        write("path", **path_fields(cohort.path))
+        account, settings = self._cohort.account, self._cohort.settings
+        target = settings.target_accuracy
+        self._experiment.journal.write("path", **path_fields(self._cohort.path))
         while True:
             accuracy = self._play_round()
             is_reached = target is not None and (accuracy or 0) >= target
@@ -87,12 +83,8 @@ class _Conductor:
 
     def _play_round(self) -> float | None:
         """Returns the test accuracy, if a test was due."""
-        cohort, settings, write = (
-            self._cohort,
-            self._cohort.settings,
-            self._experiment.journal.write,
-        )
-        account, cohort.losses = cohort.account, []
+        cohort, write = self._cohort, self._experiment.journal.write
+        account, settings, cohort.losses = cohort.account, cohort.settings, []
         before, steps = dataclasses.replace(account), steps_after(account.updates, settings)
         with self._trainer.state.frozen_stays():
             model = METHODS[settings.algorithm](cohort, steps)

@@ -26,5 +26,5 @@ def _load(data: Path, part: str) -> TensorDataset:
     return grey_images.load(data, "EMNIST", f"emnist-balanced-{part}", _CLASSES)
 
 
-model, logistic = partial(grey_images.cnn, _CLASSES), partial(grey_images.logistic, _CLASSES)
+model = partial(grey_images.model, classes=_CLASSES)
 train_data, test_data = partial(_load, part="train"), partial(_load, part="test")

@@ -16,8 +16,10 @@ _SIDE = 28
 _UNSIGNED_BYTES = 0x800  # an IDX file's first word, less its number of dimensions
 
 
-def cnn(classes: int) -> nn.Module:
+def model(name: str = "cnn", *, classes: int) -> nn.Module:
     """Takes N×1×28×28 images, as the task's `prepare` gives them."""
+    if name == "logistic":
+        return nn.Sequential(nn.Flatten(), nn.Linear(_SIDE * _SIDE, classes))
     return nn.Sequential(
         nn.Conv2d(1, 16, 5, stride=2, padding=2, bias=False),
         nn.BatchNorm2d(16),
@@ -28,10 +30,6 @@ def cnn(classes: int) -> nn.Module:
         nn.Flatten(),
         nn.Linear(32 * 7 * 7, classes),
     )
-
-
-def logistic(classes: int) -> nn.Module:
-    return nn.Sequential(nn.Flatten(), nn.Linear(_SIDE * _SIDE, classes))
 
 
 def load(data: Path, title: str, stem: str, classes: int) -> TensorDataset:

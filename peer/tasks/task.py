@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
 
+from peer.catalog import models_of
 from peer.errors import UserError
 from peer.settings import BUILT_IN_TASKS, SURVEYED_TASKS, Settings
 from peer.tasks.downloads import DOWNLOADS
@@ -45,7 +46,7 @@ class Task:
         self._users_files = [file for file in (self.file, self._algorithm_file) if file]
         # The user's own. It is imported here, where errors are traced to the user's files.
         self.algorithm = self._import(algorithm, "algorithm") if self._algorithm_file else None
-        self._builder = "logistic" if settings.model == "logistic" else "model"
+        self._model_choice = [settings.model] if models_of(name) else []
         self.surveyed: Surveyed | None = None
         self._classes: list[str] = []
         if data is None and name in SURVEYED_TASKS:
@@ -96,7 +97,7 @@ class Task:
 
     def model(self) -> nn.Module:
         with self._blamed():
-            model = getattr(self._module, self._builder)()
+            model = self._module.model(*self._model_choice)
         if not isinstance(model, nn.Module):
             raise UserError(f"{self.file}: model() returned {type(model).__name__}, not a Module.")
         if not any(parameter.requires_grad for parameter in model.parameters()):

@@ -146,7 +146,7 @@ async def best_status(folder: Folder, via: str | None = None) -> tuple[Remote, S
 
 
 async def _newer(folder: Folder, remotes: list[Remote]) -> Folder:
-    """Renewals may have left this folder behind. A charter is signed, so any certificate will do."""
+    """Renewals may have left this folder behind. A charter is signed: any certificate will do."""
     by_name = [
         Remote(keys, member.model_copy(update={"key_id": ""}))
         for keys, member in remotes
