@@ -39,13 +39,17 @@ def resolved(given: dict[str, Any], origin: Path, as_typed: Collection[str] = ()
 
 
 def settings_in(table: dict[str, Any], file: Path) -> dict[str, Any]:
+    for key, value in (values := spelt_alike(table, file)).items():
+        if isinstance(value, dict) and key != "options":
+            raise UserError(f"{file}: settings stand at the top, not under [{key}].")
+    return values
+
+
+def spelt_alike(table: dict[str, Any], file: Path) -> dict[str, Any]:
     """Keys may be spelt as the flags are, and in any letter case."""
     values: dict[str, Any] = {}
     for typed_key, value in table.items():
-        key = typed_key.lower().replace("-", "_")
-        if isinstance(value, dict) and key != "options":
-            raise UserError(f"{file}: settings stand at the top, not under [{typed_key}].")
-        if key in values:
+        if (key := typed_key.lower().replace("-", "_")) in values:
             raise UserError(f"{file}: '{key}' is given twice.")
         values[key] = value
     return values

@@ -74,9 +74,12 @@ class Plan:
         return self.command == "run" or not self.outages
 
     @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.identity).encode()).hexdigest()
+
+    @property
     def default_folder(self) -> Path:
-        digest = hashlib.sha256(json.dumps(self.identity).encode()).hexdigest()
-        return Path("runs") / f"{Path(self.settings.task).stem}-{digest[:6]}"
+        return Path("runs") / f"{Path(self.settings.task).stem}-{self.digest[:6]}"
 
 
 class RunFolder:
@@ -87,7 +90,7 @@ class RunFolder:
         self._is_new = False
 
     def result(self) -> dict[str, Any] | None:
-        return _read(self.path / RESULT_FILE) if (self.path / RESULT_FILE).exists() else None
+        return read_result(self.path)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -118,13 +121,10 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. --out takes a folder.")
         if not (self.path / RUN_FILE).exists():
-            if any(
-                not path.name.startswith((LOCK_FILE, f".{RUN_FILE}"))
-                for path in self.path.glob("*")
-            ):
+            if holds_other_files(self.path, RUN_FILE):
                 raise UserError(f"{self.path} holds other files. Give a new or empty --out folder.")
             return None
-        stored = _read(self.path / RUN_FILE)
+        stored = read_versioned(self.path / RUN_FILE, RUN_FORMAT)
         if stored.get("run", "") is None:
             return None
         there, here = stored["identity"], self._identity
@@ -141,14 +141,26 @@ class RunFolder:
         return str(stored["run"])
 
 
-def _read(path: Path) -> dict[str, Any]:
+def holds_other_files(folder: Path, first_file: str) -> bool:
+    """Than those that a claim leaves behind if it is cut short."""
+    return any(not path.name.startswith((LOCK_FILE, f".{first_file}")) for path in folder.glob("*"))
+
+
+def read_result(folder: Path) -> dict[str, Any] | None:
+    file = folder / RESULT_FILE
+    return read_versioned(file, RUN_FORMAT) if file.exists() else None
+
+
+def read_versioned(path: Path, known_format: int) -> dict[str, Any]:
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
         found = content["format"]
     except (ValueError, TypeError, KeyError):
-        raise UserError(f"{path} is damaged or not rwpeer's. Give another --out folder.") from None
-    if found != RUN_FORMAT:
-        raise UserError(f"{path} is in format {found}, and this rwpeer reads format {RUN_FORMAT}.")
+        raise UserError(f"{path} is damaged or not rwpeer's.") from None
+    if found != known_format:
+        raise UserError(
+            f"{path} is in format {found}, and this rwpeer reads format {known_format}."
+        )
     return content
 
 

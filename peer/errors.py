@@ -1,7 +1,8 @@
 """Errors that are the user's to mend."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -10,6 +11,16 @@ class UserError(Exception):
 
 class RunError(Exception):
     """The input was fine, but the work could not be done."""
+
+
+@contextmanager
+def needing_extra(extra: str, feature: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"{feature} needs {error.name}: in the checkout, pip install '.[{extra}]'"
+        ) from None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

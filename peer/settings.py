@@ -221,6 +221,8 @@ class Settings(BaseModel):
                 raise ValueError(f"'{key}' is no setting of {PurePath(owner).name}.")
         if (models := models_of(self.task)) and self.model not in models:
             raise ValueError(f"The models of {self.task} are {', '.join(models)}.")
+        if self.validation and self.holdout == 0:
+            raise ValueError("`validation` tests on the holdout, so `holdout` cannot be 0.")
         if self.task in SURVEYED_TASKS and self.data is None:
             raise ValueError(
                 f"The task {self.task} needs `data`: a CSV file, or a folder of images."

@@ -11,13 +11,15 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torchvision.datasets import CIFAR10
+from safetensors.torch import load_file
+from torchvision.datasets import CIFAR10, EMNIST
 
 from peer.errors import UserError
 from peer.learning.learner import Learner
 from peer.settings import Settings
-from peer.tasks import cifar, cifar10, cifar100, fashion_mnist
+from peer.tasks import cifar, cifar10, cifar100, emnist, fashion_mnist
 from peer.tasks.task import Task
+from tests.helpers import rwpeer
 
 PIXELS = np.random.default_rng(0).integers(256, size=(10, 32, 32, 3), dtype=np.uint8)
 
@@ -92,6 +94,23 @@ def test_cifar_is_downloaded_checked_and_read(tmp_path, monkeypatch):
     (downloads / CIFAR10.base_folder / "batch").write_bytes(b"rot")
     with pytest.raises(UserError, match="fails its checksum"):
         cifar10.train_data(downloads / CIFAR10.base_folder)
+
+
+def test_emnist_as_torchvision_keeps_it_comes_upright(tmp_path):
+    (raw := tmp_path / "EMNIST" / "raw").mkdir(parents=True)
+    pixels, labels = PIXELS[:, :28, :28, 0], bytes(range(37, 47))
+    for part in ("train", "test"):
+        stem = f"emnist-balanced-{part}"
+        header = struct.pack(">4I", 0x803, 10, 28, 28)
+        (raw / f"{stem}-images-idx3-ubyte").write_bytes(header + pixels.tobytes())
+        (raw / f"{stem}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 0x801, 10) + labels)
+    theirs = EMNIST(tmp_path, "balanced")
+    images, classes = emnist.prepare(emnist.train_data(tmp_path).tensors, False)
+    assert torch.equal(images[:, 0], theirs.data.mT / 255) and torch.equal(classes, theirs.targets)
+    flags = ["--task", "emnist", "--model", "logistic", "--data", tmp_path, "--updates", 4]
+    assert "model('logistic')" in rwpeer("simulate", *flags, "--out", tmp_path / "out").stdout
+    state = load_file(tmp_path / "out" / "model.safetensors")
+    assert {tuple(tensor.shape) for tensor in state.values()} == {(47, 784), (47,)}
 
 
 def test_fashion_mnist_from_idx_files(tmp_path):

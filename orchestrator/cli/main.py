@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from orchestrator.cli import compose, operating, texts, watching
+from orchestrator.cli import compose, operating, research, texts, watching
 from orchestrator.cli.arguments import AsJson, Flags, PeerDir, RunFile, say
 from orchestrator.cli.settings_options import with_settings
 from orchestrator.run_files import load_settings
@@ -166,7 +166,7 @@ def predict(
     ] = "auto",
 ) -> None:
     """Label new rows or images, and print the labels as CSV."""
-    from orchestrator.cli.csv_output import write_csv
+    from orchestrator.csv_output import write_csv
     from peer import predict
 
     skipped: list[str] = []
@@ -205,6 +205,7 @@ def topology(
         print(texts.topology_text(graph, stationary, second))
 
 
+app.add_typer(research.app)
 app.add_typer(watching.app)
 app.add_typer(compose.app)
 app.add_typer(operating.app)

@@ -15,7 +15,7 @@ from rich.text import Text
 from orchestrator.journal import Display, Tally
 
 _REDRAW_S = 0.2
-_LOG_LINE_S = 10.0
+LOG_LINE_S = 10.0
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def progress_display(total_updates: int) -> Iterator[Display]:
             shown_traceback = "The task's code failed at {peer}:{text}".format_map(tally.traceback)
             console.print(Text(shown_traceback), soft_wrap=True)
         now_s, updates = time.monotonic(), tally.visit.get("updates", 0)
-        interval_s = _REDRAW_S if console.is_terminal else _LOG_LINE_S
+        interval_s = _REDRAW_S if console.is_terminal else LOG_LINE_S
         if not updates or (now_s < shown_s + interval_s and tally.evaluation is shown_evaluation):
             return
         shown_s, shown_evaluation = now_s, tally.evaluation

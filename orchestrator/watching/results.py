@@ -94,6 +94,7 @@ def _write_figures(follower: Follower, status: Status, folder: Path) -> None:
         "relative_communication": status["hops"] * models_per_hop / max(1, updates),
         **{key: dict(status)[key] for key in _AS_IN_THE_STATUS},
         "settings": charter.settings.model_dump(mode="json"),
+        "edges": [[member.name, other] for member in charter.members for other in member.sends_to],
         "versions": files.versions(),
     }
     write_durably(folder / files.METRICS_FILE, files.as_lines(records))

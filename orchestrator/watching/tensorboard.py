@@ -5,20 +5,16 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from peer.errors import UserError
+from peer.errors import needing_extra
 from peer.history import Record
 
 
 class Curves:
     def __init__(self, folder: Path) -> None:
         """Writes nothing yet. TensorBoard's own writer starts a thread, and `run` forks."""
-        try:
+        with needing_extra("tensorboard", "--tensorboard"):
             from tensorboard.compat.proto.event_pb2 import Event
             from tensorboard.summary.writer.record_writer import RecordWriter
-        except ImportError:
-            raise UserError(
-                "--tensorboard needs TensorBoard: in the checkout, pip install '.[tensorboard]'"
-            ) from None
         self._event, self._writer = Event, RecordWriter
         self._file = folder / f"events.out.tfevents.{int(time.time())}.{os.getpid()}"
         self._steps: dict[str, int] = {}

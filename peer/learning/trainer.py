@@ -29,7 +29,7 @@ from peer.settings import Settings
 from peer.tasks.task import Batch, Task
 from peer.wire.codec import Blueprint
 from peer.wire.layout import BadPayloadError
-from peer.wire.objects import UnsendableError
+from peer.wire.objects import UnsendableError, refuse_lazy
 from peer.wire.tensors import layout_of, load, pack, processor_on
 
 Progress = Callable[[], None]
@@ -83,8 +83,9 @@ class Trainer:
         self.model = task.model()
         if task.start:
             load_starting_weights(self.model, task.start)
-        self._algorithm = _algorithm_for(task, self.model, settings)
         try:
+            refuse_lazy(self.model.state_dict(keep_vars=True))
+            self._algorithm = _algorithm_for(task, self.model, settings)
             self.state = ModelState(self.model, self._algorithm.travelling)
         except UnsendableError as error:
             raise UserError(f"{task.file}: {error}.") from None

@@ -64,9 +64,13 @@ def _encoded(name: str, value: Any, inner: list[Tensor]) -> Any:
         kind = next(kind for kind in (dict, list, tuple) if isinstance(value, kind))
         items = value.items() if isinstance(value, dict) else value
         return [kind.__name__, *(_encoded(name, item, inner) for item in items)]
-    if torch.nn.parameter.is_lazy(value):
-        raise UnsendableError(f"the model's '{name}' has no shape yet: run it once in model()")
     raise UnsendableError(f"the model's '{name}' holds a {type(value).__name__} that cannot travel")
+
+
+def refuse_lazy(state: Mapping[str, Any]) -> None:
+    for name, value in state.items():
+        if torch.nn.parameter.is_lazy(value):
+            raise UnsendableError(f"the model's '{name}' has no shape yet: run it once in model()")
 
 
 def _decoded(name: str, value: Any, tensors: dict[str, Tensor]) -> Any:

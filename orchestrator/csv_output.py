@@ -1,4 +1,4 @@
-"""Predictions as CSV that a spreadsheet can open safely."""
+"""CSV that a spreadsheet can open safely."""
 
 import csv
 import re

@@ -1,0 +1,1 @@
+"""`rwpeer report`: curves and tables for runs and sweeps."""

@@ -1,0 +1,163 @@
+"""Reads a sweep file into the points of its grid. docs/sweeps.md describes the file."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from orchestrator.report.tables import COSTS
+from orchestrator.run_files import resolved, settings_in, spelt_alike
+from peer.catalog import unused_keys
+from peer.errors import UserError, suggest
+from peer.settings import Settings
+from peer.text_files import read_toml
+
+Values = dict[str, Any]
+MAX_CELLS = 20_000
+_SECTIONS = ("grid", "tune", "reduced")
+_NOTES = ("name", "published")
+_LISTS = ("shares", "outages", "categorical", "ignore")  # settings whose one value is a list
+
+
+class Point(NamedTuple):
+    values: Values
+    choices: dict[str, list[Any]]  # to be tuned
+    name: str = ""
+    published: str = ""
+    named: frozenset[str] = frozenset()  # the settings that the name stands for
+
+    @property
+    def candidates(self) -> list[Values]:
+        return [dict(zip(self.choices, each, strict=True)) for each in _product(self.choices)]
+
+
+class Grid(NamedTuple):
+    title: str
+    figure: str  # the key of the result that a summary shows
+    points: list[Point]
+    seeds: list[int]
+
+
+def read_grid(file: Path, flags: Values, reduced: bool, seeds: int | None = None) -> Grid:
+    """A flag holds for every point."""
+    top = spelt_alike(read_toml(file), file)
+    grid, tune, smaller = (_section(top, name, file) for name in _SECTIONS)
+    if reduced and not smaller:
+        raise UserError(f"--reduced needs a [reduced] section, and {file} has none.")
+    if reduced:
+        grid |= _section(smaller, "grid", file)
+        tune |= _section(smaller, "tune", file)
+        top |= smaller
+    title = str(top.pop("title", file.stem)) + ", reduced" * reduced
+    figure = str(top.pop("figure", "")).lower()
+    if figure and figure not in COSTS and not figure.startswith("test_"):
+        raise UserError(f"{file}: 'figure' is test_NAME or one of {', '.join(COSTS)}.")
+    flags = resolved(flags, Path())
+    given_seeds = [_take_seeds(place, file) for place in (top, grid, flags)] + [_seeds(seeds)]
+    axes = {key: _axis(key, entries, file) for key, entries in grid.items()}
+    base, last = _point(top | {"tune": tune}, file), Point(flags, {})
+    points = [_merged([base, *layers, last]) for layers in _product(axes)]
+    points, last_seeds = _without_unused(points, file), [[0], *filter(None, given_seeds)][-1]
+    trials = sum(math.prod(map(len, p.choices.values())) for p in points if p.choices)
+    _check_size(trials + len(points) * len(last_seeds))
+    return Grid(title, figure, points, last_seeds)
+
+
+def _product(axes: dict[str, list[Any]]) -> Iterable[tuple[Any, ...]]:
+    _check_size(math.prod(map(len, axes.values())))
+    return itertools.product(*axes.values())
+
+
+def _check_size(cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise UserError(f"A sweep of {cells:,} cells or more is past the limit of {MAX_CELLS:,}.")
+
+
+def _section(table: Values, name: str, file: Path) -> Values:
+    if not isinstance(section := table.pop(name, {}), dict):
+        raise UserError(f"{file}: '{name}' has to be a section, [{name}].")
+    return spelt_alike(section, file)
+
+
+def _take_seeds(table: Values, file: Path) -> list[int]:
+    if "seed" in table and "seeds" in table:
+        raise UserError(f"{file}: give 'seed' or 'seeds', not both.")
+    if "seed" in table:
+        return _seeds(_listed(table.pop("seed")))
+    return _seeds(table.pop("seeds", None))
+
+
+def _seeds(given: object) -> list[int]:
+    if given is None:
+        return []
+    if type(given) is int and given > 0:
+        _check_size(given)
+        return list(range(given))
+    if isinstance(given, list) and given and all(str(seed).isdecimal() for seed in given):
+        return list(dict.fromkeys(map(int, given)))
+    raise UserError(f"seeds = {given!r:.60}: give their number, or a list such as [0, 1, 2].")
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _axis(key: str, entries: object, file: Path) -> list[Point]:
+    """The values of one setting; or, under any name, tables of several."""
+    if not (entries := _listed(entries)):
+        raise UserError(f"{file}: '{key}' in [grid] is empty.")
+    if key in _LISTS and not isinstance(entries[0], list | str):
+        entries = [entries]
+    are_tables = key != "options"
+    return [_point(e if are_tables and isinstance(e, dict) else {key: e}, file) for e in entries]
+
+
+def _point(table: Values, file: Path) -> Point:
+    table = spelt_alike(table, file)
+    choices = {key: _listed(each) for key, each in _section(table, "tune", file).items()}
+    name, published = (str(table.pop(key, "")) for key in _NOTES)
+    for key in (*table, *choices):
+        if key in ("seed", "seeds"):
+            raise UserError(f"{file}: 'seeds' stands at the top, and holds for all of the grid.")
+        if key not in Settings.model_fields:
+            known = (*Settings.model_fields, *_SECTIONS, *_NOTES, "seeds", "title", "figure")
+            raise UserError(f"{file}: unknown setting '{key}'.{suggest(key, known)}")
+        if isinstance(table.get(key), list) and key not in _LISTS:
+            raise UserError(f"{file}: '{key}' has several values, so it belongs under [grid].")
+        if choices.get(key) == []:
+            raise UserError(f"{file}: '{key}' in [tune] is empty.")
+    choices = {
+        key: [resolved({key: value}, file.parent)[key] for value in values]
+        for key, values in choices.items()
+    }
+    return Point(resolved(settings_in(table, file), file.parent), choices, name, published)
+
+
+def _merged(layers: list[Point]) -> Point:
+    """A later layer overrides an earlier one, whether it gives a value or tunes it."""
+    values, choices = Values(), dict[str, list[Any]]()
+    for layer in layers:
+        choices = _without(choices, layer.values) | layer.choices
+        values = _without(values | layer.values, layer.choices)
+    name, published = (", ".join(filter(None, (getattr(p, n) for p in layers))) for n in _NOTES)
+    named = frozenset(key for layer in layers if layer.name for key in layer.values)
+    return Point(values, choices, name, published, named)
+
+
+def _without(table: Values, keys: Iterable[str]) -> Values:
+    return {key: value for key, value in table.items() if key not in keys}
+
+
+def _without_unused(points: list[Point], file: Path) -> list[Point]:
+    """A grid over algorithms may hold settings that only some of them have."""
+    kept, refused, used = [], dict[str, str](), set[str]()
+    for point in points:
+        unused = unused_keys(point.values)
+        values, choices = _without(point.values, unused), _without(point.choices, unused)
+        kept.append(point._replace(values=values, choices=choices))
+        refused |= {key: unused[key] for key in (*point.values, *point.choices) if key in unused}
+        used |= {*values, *choices}
+    for key in refused.keys() - used:
+        raise UserError(f"{file}: '{key}' is no setting of {Path(refused[key]).name}.")
+    return kept
