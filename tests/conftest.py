@@ -1,4 +1,5 @@
 import shutil
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -8,6 +9,8 @@ from tests.helpers import FAST_FAULTS, TINY_TASK, ForkedFleet
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+# A background job ignores SIGINT, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

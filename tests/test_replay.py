@@ -47,7 +47,7 @@ def walk(tmp_path, source, device, captured, **settings):
     """The weights and losses after visits to four peers and back, and the graphs that were kept."""
     learner, _ = make_learner(tmp_path, source, 4, device=device, cuda_graphs=captured, **settings)
     if captured and device == "cpu":
-        learner.trainer(b"")._replayer = Replayer(learner.trainer(b"")._model, Recording)
+        learner.trainer(b"")._replayer = Replayer(learner.trainer(b"").model, Recording)
     copy, states, losses = Copy(Journey.start(4), learner.blueprint().initial), {}, []
     for peer in (0, 1, 2, 3, 0, 1):
         trained = learner.visit(peer, Visit(0, copy, states.get(peer, b""), 3))

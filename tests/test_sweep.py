@@ -185,7 +185,9 @@ def assert_resumes_within_a_run(write, tmp_path, task, interrupt, *flags):
     (slow := task.with_name("slow")).touch()
     sweep = psutil.Popen([RWPEER, "sweep", file, "--out", out, *flags], stderr=subprocess.PIPE)
     try:
-        (cell,) = {path.parents[1] for path in wait_for(lambda: checkpoints(out))}
+        wait_for(lambda: checkpoints(out) or sweep.poll() is not None)
+        assert sweep.poll() is None, sweep.stderr.read().decode()
+        (cell,) = out.glob("cells/*")
         first = records_of(cell, "visit")[0]
         task.with_name("hold").touch()
         wait_for(task.with_name("held").exists)
@@ -226,6 +228,13 @@ def test_a_snapshot_writes_nothing_outside_its_folder(tmp_path):
     assert contents(tmp_path) == {tmp_path / "cell" / "run.json": b"3"}
 
 
+def test_a_dead_ray_address_is_named(write, tmp_path):
+    with reserve_port() as unheard:
+        address = f"127.0.0.1:{unheard.getsockname()[1]}"
+        done = rwpeer("sweep", write(METHODS), "--out", tmp_path / "o", "--ray", address, status=2)
+    assert f"Cannot join a Ray cluster at {address}" in done.stderr and "refused" in done.stderr
+
+
 @pytest.fixture(scope="module")
 def cluster():
     """A Ray head on loopback, with two cores and two make-believe GPUs."""
@@ -234,6 +243,7 @@ def cluster():
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback alone, on Linux too
+        patch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")  # its handlers crash Ray's client server
         patch.setenv("RAY_TMPDIR", home)
         patch.setenv("RAY_AUTH_MODE", "token")
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())

@@ -1,6 +1,7 @@
 """Runs cells on a Ray cluster. Their folders go there and back, so no disk need be shared."""
 
 import logging
+import socket
 import time
 from collections import Counter, deque
 from collections.abc import Generator, Sequence
@@ -17,11 +18,12 @@ from ray.util.queue import Queue
 from orchestrator.sweeps.cells import Cell, News
 from orchestrator.sweeps.processes import run_in_processes
 from orchestrator.sweeps.snapshots import Snapshot, restore, snapshot
+from peer.addresses import host_and_port
 from peer.errors import RunError, UserError
 
 _MAX_SUBMITTED = 1000
 _ATTEMPTS = 3
-_POLL_S = 0.2
+_POLL_S, _DIAL_S = 0.2, 20
 _LEAST_SNAPSHOT_GAP_S, _SNAPSHOTS_SHARE_OF_TIME = 2.0, 0.01
 
 
@@ -30,8 +32,10 @@ def run_on_ray(
 ) -> Generator[News, None, None]:
     """`gpus` is each cell's share: by default one, if the cluster has any."""
     try:
+        if address != "auto":  # Ray would try a dead address for minutes, deaf to signals
+            socket.create_connection(host_and_port(address.removeprefix("ray://")), _DIAL_S).close()
         ray.init(address, logging_level=logging.ERROR)
-    except (ConnectionError, RayError, ValueError) as error:
+    except (OSError, RayError, ValueError) as error:
         raise UserError(f"Cannot join a Ray cluster at {address}: {error}") from None
     try:
         gpus = min(1, ray.cluster_resources().get("GPU", 0)) if gpus is None else gpus

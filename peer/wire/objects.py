@@ -43,9 +43,7 @@ def as_state(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def _is_dense(value: object) -> bool:
-    if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value):
-        return False
-    return value.layout == torch.strided and not value.is_quantized
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
 
 
 def _encoded(name: str, value: Any, inner: list[Tensor]) -> Any:
