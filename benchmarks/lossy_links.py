@@ -38,13 +38,20 @@ class LossyLinks(ExitStack):
         loop = asyncio.get_running_loop()
         loop.add_reader(device, self._route, device)
         self.callback(loop.remove_reader, device)
+        self.callback(self._devices.clear)
         return host
 
     def _route(self, device: int) -> None:
         packet = os.read(device, _MAX_PACKET_BYTES)
         destination = packet[16:20] if packet[0] >> 4 == 4 else packet[24:40]
-        if (target := self._devices.get(destination)) is not None:
+        if destination in self._devices:
             is_lost = self._chance.random() < self._loss
             self.packets, self.dropped = self.packets + 1, self.dropped + is_lost
             if not is_lost:
-                asyncio.get_running_loop().call_later(self._delay_s, os.write, target, packet)
+                asyncio.get_running_loop().call_later(
+                    self._delay_s, self._land, destination, packet
+                )
+
+    def _land(self, destination: bytes, packet: bytes) -> None:
+        if destination in self._devices:  # unless the links have closed meanwhile
+            os.write(self._devices[destination], packet)

@@ -91,9 +91,9 @@ def _take_seeds(table: Values, file: Path) -> list[int]:
 def _seeds(given: object) -> list[int]:
     if given is None:
         return []
-    if type(given) is int and given > 0:
-        _check_size(given)
-        return list(range(given))
+    if str(given).isdecimal() and (count := int(str(given))):
+        _check_size(count)
+        return list(range(count))
     if isinstance(given, list) and given and all(str(seed).isdecimal() for seed in given):
         return list(dict.fromkeys(map(int, given)))
     raise UserError(f"seeds = {given!r:.60}: give their number, or a list such as [0, 1, 2].")
