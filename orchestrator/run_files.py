@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from peer.catalog import refuse_unused
 from peer.errors import UserError
 from peer.settings import CODE_SETTINGS, NAMES_OR_PATHS, Settings, parse_settings
 from peer.text_files import read_toml
@@ -11,9 +12,10 @@ from peer.text_files import read_toml
 
 def load_settings(file: Path | None, flags: dict[str, Any], for_hosts: bool = False) -> Settings:
     """With `for_hosts`, `data` and `weights` are each host's own, and stay as typed."""
-    if not for_hosts:
-        return parse_settings(given_settings(file, flags))
-    return parse_settings({"partition": "none"} | given_settings(file, flags, ["data", "weights"]))
+    given = given_settings(file, flags, ["data", "weights"] if for_hosts else [])
+    settings = parse_settings({"partition": "none"} | given if for_hosts else given)
+    refuse_unused(given, dict(settings))
+    return settings
 
 
 def given_settings(

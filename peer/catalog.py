@@ -1,7 +1,10 @@
 """The tasks and algorithms by name: their defaults, and the settings that are theirs alone."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
 from typing import Any, NamedTuple
+
+from peer.errors import UserError
 
 PAPERS, TUNED = "localized-sam", "localized-sam-tuned"
 OUTAGE_SETTINGS = ("offline_share", "mean_down_s", "mean_up_s", "outages")
@@ -29,10 +32,15 @@ TASKS = {
     ),
 }
 
-_WALKING = ("local_steps", "rho", "walk", "codec", "coarseness", *OUTAGE_SETTINGS)
+_WALKING = (
+    *("local_steps", "rho", "walk", "transition", "shares", "codec", "coarseness"),
+    *OUTAGE_SETTINGS,
+)
 _ADAPTIVE = ("damping", "second_moment")
 _STEP_SIZES = {"sgd": 0.05, "momentum": 0.5, "adam": 0.001}
 _OPTIMIZED = ("optimizer", "momentum", *_ADAPTIVE)
+_NOT_OF_OPTIMIZER = {"sgd": ("momentum", *_ADAPTIVE), "momentum": _ADAPTIVE}
+_EVERY_ROUND = 10**9
 _SERVED = ("compressor", "server_learning_rate")
 _LOCAL = ("local_steps", "last_local_steps")
 
@@ -96,15 +104,27 @@ def defaults_for(values: Mapping[str, Any]) -> dict[str, Any]:
     if "optimizer" in defaults:
         optimizer = str(values.get("optimizer", defaults["optimizer"]))
         defaults["learning_rate"] = _STEP_SIZES.get(optimizer, 1)
+    if values.get("target_accuracy"):
+        defaults["evaluations"] = _EVERY_ROUND
     return defaults
 
 
 def unused_keys(values: Mapping[str, Any]) -> dict[str, str]:
     """The settings that mean nothing with this task and algorithm, each with the one at fault."""
-    return {
+    optimizer = str((defaults_for(values) | dict(values)).get("optimizer")).lower()
+    is_in_rounds = values.get("algorithm") in ROUND_ALGORITHMS
+    lacking = _NOT_OF_OPTIMIZER.get(optimizer, ()) if is_in_rounds else ()
+    return dict.fromkeys(lacking, f"the optimizer {optimizer}") | {
         key: name
         for name, own, others in _entries(values)
         for other in others
         for key in other.keys
         if key not in own.keys
     }
+
+
+def refuse_unused(keys: Iterable[str], values: Mapping[str, Any]) -> None:
+    unused = unused_keys(values)
+    for key in keys:
+        if key in unused:
+            raise UserError(f"'{key}' is no setting of {PurePath(unused[key]).name}.")

@@ -24,7 +24,7 @@ from peer.catalog import (
     WALK_ALGORITHMS,
     defaults_for,
     models_of,
-    unused_keys,
+    refuse_unused,
 )
 from peer.errors import UserError, suggest
 from peer.protocol.values import Rules
@@ -153,7 +153,7 @@ class Settings(BaseModel):
     buffer_size: Count = Field(10, description="The changes that fedbuff applies at once.")
     pace_spread: float = Field(0.5, ge=0, le=10, description="fedbuff: sigma of the log of speed.")
     target_accuracy: float | None = Field(
-        None, gt=0, le=1, description="End at the first test that reaches it."
+        None, gt=0, le=1, description="End there. Every round is then tested."
     )
 
     precision: Literal["auto", "float32", "bfloat16"] = Field(
@@ -216,9 +216,10 @@ class Settings(BaseModel):
     def _nothing_is_ignored(self) -> Self:
         values, fields = dict(self), type(self).model_fields
         defaults = defaults_for(values)
-        for key, owner in unused_keys(values).items():
-            if values[key] != defaults.get(key, fields[key].default):
-                raise ValueError(f"'{key}' is no setting of {PurePath(owner).name}.")
+        # A stored run lists every setting, so a default may stand for one that was never given.
+        refuse_unused(
+            (k for k in values if values[k] != defaults.get(k, fields[k].default)), values
+        )
         if (models := models_of(self.task)) and self.model not in models:
             raise ValueError(f"The models of {self.task} are {', '.join(models)}.")
         if self.validation and self.holdout == 0:

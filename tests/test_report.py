@@ -76,11 +76,28 @@ def test_the_published_accuracy_stands_beside_ours_on_cifar_10_alone():
             for graph in ({"peers": 20}, {"peers": 50, "topology": "expander"}, {"peers": 7})
             for seed, accuracy in enumerate((0.7, 0.8))
         ]
-        return [list(map(str, row)) for row in tables.summary(compare(runs).series).rows]
+        return [list(map(str, row)) for row in tables.summaries(compare(runs).series)[0].rows]
 
     ours = "75.0 (70.0 to 80.0)"
     assert rows("cifar10") == [["walkman", ours, "78.2", ours, "84.8", ours]]
     assert rows("cifar100") == [["walkman", ours, ours, ours]]
+
+
+def test_each_figure_has_its_summary_which_owns_up_to_missing_seeds():
+    runs = [
+        made_up(algorithm="rw-sgd", threads=1)._replace(planned_seeds=3, note="So it is."),
+        made_up(None, 0.7, algorithm="rw-sgd", seed=1, offline_share=0),
+        made_up(algorithm="walkman")._replace(figure="test_acuracy"),
+        made_up(algorithm="fedavg")._replace(figure="bytes_sent"),
+    ]
+    runs[-1].result["bytes_sent"] = 2000
+    accuracy, sent = tables.summaries(compare(runs).series)
+    assert [[*map(str, row)] for row in (*accuracy.rows, *sent.rows)] == [
+        ["rw-sgd", "60.0 (50.0 to 70.0)", "2 of 3"],
+        ["walkman", "50.0", ""],
+        ["fedavg", "2.0 kB"],
+    ]
+    assert accuracy.note.endswith("So it is. Some runs have no test_acuracy.")
 
 
 def test_curves_line_up_seeds_whose_visits_end_at_other_updates(tmp_path):
@@ -132,7 +149,7 @@ def test_the_tables_hold_the_runs_figures_and_names_stay_text(reported):
     ends = [float(row[f"Test loss{end}"]) for end in (", least", ", greatest", "")]
     assert ends == pytest.approx([*losses, sum(losses) / 2]) and losses[0] < losses[1]
     assert (row["Seeds"], row["Relative communication"]) == ("2", "0.95")
-    assert "'@9" in (reported / "to/my #1-files/summary.csv").read_text()
+    assert "'@9" in (reported / "to/my #1-files/summary-test-accuracy.csv").read_text()
     page = (reported / "to/my #1.html").read_text()
     assert escape(ODD_NAME) in page and not any(tag in page for tag in ("<script", "<b>", "<i>"))
     svg = base64.b64decode(page.split("base64,")[1].split('"')[0]).decode()

@@ -261,7 +261,7 @@ def test_an_interrupted_run_goes_on_to_the_same_bits(run, monkeypatch, algorithm
 
 
 def test_a_run_ends_in_the_round_that_reaches_its_target(run):
-    done = run("local-sgd", target_accuracy=0.6, updates=500, evaluations=500)
+    done = run("local-sgd", target_accuracy=0.6, updates=500)
     *before, last = [each["test_accuracy"] for each in records_of(done.folder, "evaluation")]
     assert max(before) < 0.6 <= last and done.result["rounds"] == len(before) + 1
     assert done.result["reached_target"]

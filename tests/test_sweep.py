@@ -21,6 +21,9 @@ from orchestrator.sweeps.grid import read_grid
 from orchestrator.sweeps.snapshots import restore
 from orchestrator.sweeps.sweep import Sweep
 from peer.errors import UserError
+from peer.learning.learner import Learner
+from peer.settings import parse_settings
+from peer.tasks.task import Task
 from tests.helpers import contents, records_of, result_of, rwpeer, wait_for
 
 EXPERIMENTS = sorted((Path(__file__).parents[1] / "experiments").glob("*.toml"))
@@ -74,7 +77,7 @@ def test_the_reduced_size_overrides_the_file_and_a_flag_both(write):
     file = write("""
         updates = 900
         seeds = 2
-        grid = {peers = [5, 6], rho = [0.1]}
+        grid = {peers = [5, 6], case = [{rho = 0.1, updates = 800}]}
         tune.learning_rate = [1, 2]
         [reduced]
         updates = 90
@@ -82,8 +85,26 @@ def test_the_reduced_size_overrides_the_file_and_a_flag_both(write):
         grid.peers = [3]
     """)
     assert values_of(file, "updates", "peers", "rho", reduced=True) == [(90, 3, 0.1)]
-    assert values_of(file, "updates", "peers", "seed", peers="9", seed="4") == [(900, "9", 4)]
+    assert values_of(file, "updates", "peers", "seed", peers="9", seed="4") == [(800, "9", 4)]
     assert not Sweep(read_grid(file, {"learning_rate": "3"}, False)).trials
+
+
+def test_an_algorithm_flag_picks_among_the_methods(write):
+    file = write('grid.m = [{name = "A", algorithm = "rw-sgd", rho = 1}, {algorithm = "walkman"}]')
+    for algorithm, name, rho in (("rw-sgd", "A", 1), ("walkman", "", None), ("mime", "", None)):
+        (job,) = Sweep(read_grid(file, {"algorithm": algorithm}, False)).jobs
+        assert (job.listed.name, job.cell.values.get("rho")) == (name, rho)
+
+
+def test_options_are_varied_one_by_one(write, task):
+    file = write("""
+        options = {A = 1, b = 2}
+        tune.options.c = [5, 6]
+        [grid]
+        algorithm = ["task/tiny.py", "rw-sgd"]
+        options.b = [3, 4]
+    """)
+    assert values_of(file, "options") == [({"A": 1, "b": b, "c": 5},) for b in (3, 4)] + [(None,)]
 
 
 @given(st.dictionaries(st.sampled_from(["peers", "updates", "rho"]), st.lists(st.integers(1, 4))))
@@ -112,6 +133,8 @@ def test_a_grid_has_a_cell_for_each_distinct_combination(axes):
         ("[grid]\nrho = [0, -1]", "In the cell with rho = -1, seed = 0: rho = -1"),
         ("peers = 5\n[grid]\ntopology = ['ring', 'expander']", "expander of 5 peers cannot"),
         ("clients = 2\n[grid]\nalgorithm = ['rw-sgd']", "'clients' is no setting of rw-sgd"),
+        ("grid.m = [{algorithm = 'rw-sgd', momentum = 0.9}, {algorithm = 'rw-adam'}]", "of rw-sgd"),
+        ("grid.g = [{name = 'small', peers = 2}]", "'name' labels a method"),
         ("holdout = 0\n[tune]\nrho = [0, 1]", "`holdout` cannot be 0"),
         ("seeds = 1000000000000", "past the limit of 20,000"),
         (f"seeds = 300\n[grid]\nupdates = {[*range(1, 300)]}", "past the limit of 20,000"),
@@ -169,10 +192,30 @@ def test_tuning_sees_no_test_data_and_takes_the_best(write, tmp_path, task):
     rwpeer("sweep", write(text + "tune.learning_rate = [1e-6, 0.2, 1e-5]"), "--out", tmp_path / "o")
     for trial in read_index(tmp_path / "o").trials:
         result = result_of(tmp_path / "o" / "cells" / trial.cell)
-        assert result["settings"]["seed"] == 2 and 10 < result["metrics"]["overall"]["samples"] < 40
+        assert result["settings"]["seed"] > 1 and 10 < result["metrics"]["overall"]["samples"] < 40
         assert result["test_loss"] == pytest.approx(result["metrics"]["overall"]["loss"], rel=1e-4)
     settings = [result["settings"] for result in results_of(tmp_path / "o").values()]
     assert [(s["learning_rate"], s["validation"]) for s in settings] == [(0.2, False)] * 2
+    more = rwpeer("sweep", tmp_path / "sweep.toml", "--out", tmp_path / "o", "--seeds", 3).stderr
+    assert "Tuning: 0 to run" in more and "Cells: 1 to run" in more
+
+
+def test_a_point_whose_trials_all_fail_does_not_run(write, tmp_path, task):
+    task.with_name("raise").touch()
+    done = rwpeer("sweep", write(TINY + "tune.rho = [0, 1]"), "--out", tmp_path / "o", status=1)
+    assert "all their trials failed" in done.stderr and not read_index(tmp_path / "o").cells
+
+
+def test_validation_never_meets_a_holdout_that_is_the_test_data(task):
+    task.write_text(task.read_text().replace("def test_data", "def other_data"))
+
+    def parts(validation):
+        settings = parse_settings({"task": str(task), "validation": validation})
+        data = Learner(Task(settings), settings, 4).data
+        return [{*samples._indices} for samples in (data.pooled, data.test)]
+
+    (trained, tested), (tuned_on, validated) = parts(False), parts(True)
+    assert tested and validated and not tuned_on & validated and tuned_on | validated == trained
 
 
 def checkpoints(out):

@@ -9,10 +9,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from orchestrator.run_files import load_settings
 from peer.errors import RunError, UserError
 from peer.learning.vectors import Flattening
 from peer.learning.walking.luggage import LogQuantized
-from peer.settings import parse_settings
 from tests.by_hand import PEERS, W0, Run, descended, gradient
 from tests.helpers import TINY_TASK, result_of, rwpeer
 
@@ -145,6 +145,15 @@ def test_daemons_and_the_simulator_end_on_the_same_bits(tmp_path, algorithm):
         assert real[key] == simulated[key]
 
 
+def test_vectors_that_stay_may_be_handed_from_name_to_name(run, tmp_path):
+    code = "STAYS = 'a', 'b'\ndef update(s):\n    s.w -= s.b\n    s.b, s.a = s.a, s.gradient()"
+    (tmp_path / "late.py").write_text(code)
+    w, a, b = W0, 0, 0
+    for _ in range(12):
+        w, b, a = w - b, a, gradient(w - b)
+    run(tmp_path / "late.py", peers=1, local_steps=1).ends_at(w)
+
+
 def test_what_travels_stays_out_of_the_saved_model(run):
     assert run("rw-adam").state.keys() == {"weight", "bias"}
 
@@ -158,7 +167,12 @@ def test_what_travels_stays_out_of_the_saved_model(run):
         ("STAYS = ['w']\nupdate = print", {}, "'w' in STAYS cannot be"),
         ("OPTIONS = {'beta': 1}\nupdate = print", {"options": "bet=2"}, "Did you mean 'beta'"),
         ("update = print", {"moment_bits": 4}, "needs a 'v' in the TRAVELS"),
-        ("def update(s):\n    s.w -= s.m", {}, r"no attribute 'm' \(mine.py, line 2\)"),
+        ("def update(s):\n    s.w -= s.m", {}, r"no 'm': name it .* \(mine.py, line 2\)"),
+        ("def update(s):\n    return s.w - 1", {}, "has to change s.w, and return nothing"),
+        ("def update(s):\n    s.M = s.w", {}, "s.M would be lost"),
+        ("TRAVELS = 't'\ndef update(s):\n    s.t = 1.0", {}, "s.t has to stay a tensor"),
+        ("TRAVELS = None\nupdate = print", {}, "None in TRAVELS cannot be"),
+        ("OPTIONS = ['a']\nupdate = print", {}, "OPTIONS has to be a dict"),
     ],
 )
 def test_a_mistake_in_a_users_algorithm_is_named(run, tmp_path, code, settings, cause):
@@ -170,7 +184,9 @@ def test_a_mistake_in_a_users_algorithm_is_named(run, tmp_path, code, settings, 
 @pytest.mark.parametrize(
     "values, cause",
     [
-        ({"algorithm": "rw-sgd", "momentum": 0.5}, "'momentum' is no setting of rw-sgd"),
+        ({"algorithm": "rw-sgd", "momentum": 0.9}, "'momentum' is no setting of rw-sgd"),
+        ({"algorithm": "local-sgd", "momentum": 0.5}, "no setting of the optimizer sgd"),
+        ({"algorithm": "fedavg", "shares": "1,1,1,2"}, "'shares' is no setting of fedavg"),
         ({"algorithm": "fedavg", "codec": "delta"}, "'codec' is no setting of fedavg"),
         ({"algorithm": "fedav"}, "Did you mean 'fedavg'"),
         ({"algorithm": "choco", "compressor": "topk:0.1"}, "Did you mean 'top-k'"),
@@ -180,4 +196,4 @@ def test_a_mistake_in_a_users_algorithm_is_named(run, tmp_path, code, settings, 
 )
 def test_a_setting_that_would_be_ignored_is_refused(values, cause):
     with pytest.raises(UserError, match=cause):
-        parse_settings(values)
+        load_settings(None, values)

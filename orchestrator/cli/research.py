@@ -68,6 +68,12 @@ def sweep(
         say("Stopped. The same command resumes.")
         raise typer.Exit(130) from None
     _sum_up(out)
+    if planned.untuned:
+        _, about, *_, error = planned.untuned[0]
+        raise RunError(
+            f"{len(planned.untuned)} of the grid's points did not run, since all their trials "
+            f"failed. The first is {about}: {error.splitlines()[0]}"
+        )
 
 
 def _sum_up(folder: Path) -> None:
@@ -77,18 +83,20 @@ def _sum_up(folder: Path) -> None:
 
     from orchestrator.report.runs import find_runs
     from orchestrator.report.series import compare
-    from orchestrator.report.tables import summary
+    from orchestrator.report.tables import summaries
     from orchestrator.sweeps.folder import read_index
 
     if (found := find_runs([folder])).runs:
-        figures = summary(compare(found.runs).series, found.figure)
-        table = Table(*figures.columns, box=box.MARKDOWN)
-        for row in figures.rows:
-            table.add_row(*map(str, row))
-        print(f"{figures.title}. {figures.note}")
-        Console(width=_TABLE_WIDTH, markup=False, emoji=False).print(table)
+        for figures in summaries(compare(found.runs).series):
+            table = Table(*figures.columns, box=box.MARKDOWN)
+            for row in figures.rows:
+                table.add_row(*map(str, row))
+            print(f"{figures.title}. {figures.note}")
+            Console(width=_TABLE_WIDTH, markup=False, emoji=False).print(table)
         say(f"For the curves: rwpeer report {shlex.quote(str(folder))} --out report.html")
-    cells = read_index(folder).cells
+    *_, cells, trials = read_index(folder)
+    if failed := [listed for listed in trials if listed.error]:
+        say(f"{len(failed)} of {len(trials)} trials failed, and so were not chosen.")
     if failed := [listed for listed in cells if listed.error]:
         raise RunError(
             f"{len(failed)} of {len(cells)} cells failed, and the same command tries them again. "

@@ -13,10 +13,11 @@ from orchestrator.compose import containers
 from orchestrator.compose.containers import CACHE_VOLUME, DASHBOARD_PORT, SET_UP_SERVICE
 from orchestrator.compose.source import DOCKERFILE
 from orchestrator.provisioning import refuse_unless_for_hosts
+from orchestrator.run_files import load_settings
 from orchestrator.topology import build_graph
 from peer.errors import UserError
 from peer.folder import OPERATOR
-from peer.settings import CODE_SETTINGS, NAMES_OR_PATHS, Settings, parse_settings
+from peer.settings import CODE_SETTINGS, NAMES_OR_PATHS, Settings
 
 Section = dict[str, Any]
 
@@ -46,7 +47,7 @@ def write_compose_files(out: Path, given: Section, source: Path) -> None:
     """Only the given settings are written, so that the rest follow a task given at `up`."""
     if out.suffix.lower() not in (".yml", ".yaml") or out.is_dir():
         raise UserError(f"--out takes a .yml file, such as compose.yml, not {out}.")
-    settings = parse_settings(given)
+    settings = load_settings(None, given)
     refuse_unless_for_hosts(settings)
     peers = list(containers.service_names(build_graph(settings).names).values())
     folder = out.parent.resolve()

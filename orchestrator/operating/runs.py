@@ -11,7 +11,7 @@ from orchestrator.operating.console import Console
 from orchestrator.operating.mending import edges_of, members_on
 from orchestrator.provisioning import new_run_id, refuse_unless_for_hosts
 from orchestrator.topology import build_graph
-from peer.catalog import unused_keys
+from peer.catalog import refuse_unused, unused_keys
 from peer.charter import Charter, Imposed, Member, StartingWeights
 from peer.errors import UserError
 from peer.protocol.status import Status, all_have_tested
@@ -111,6 +111,7 @@ def _next_run(last: Charter, given: Values) -> tuple[Settings, tuple[Member, ...
     if given.get("task") in SURVEYED_TASKS:
         values["data"] = before.data or "data"  # each host goes by its own
     settings = parse_settings(values | given)
+    refuse_unused(given, dict(settings))
     refuse_unless_for_hosts(settings)
     for key in (given.keys() & HOSTS_OWN) - set(get_args(Imposed)):
         if getattr(settings, key) != getattr(before, key):

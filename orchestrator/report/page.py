@@ -2,7 +2,6 @@
 
 import base64
 import io
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -16,8 +15,6 @@ from orchestrator.report import figures, tables
 from orchestrator.report.runs import Found
 from orchestrator.report.series import Series, compare, grouped
 from peer.errors import UserError
-
-_MAX_NAME_CHARS = 80
 
 
 class Picture(NamedTuple):
@@ -37,27 +34,26 @@ def write_report(found: Found, out: Path) -> None:
         what, why = found.missing[0]
         raise UserError(f"No run has finished yet. The first is {what}: {why}")
     series, shared = compare(found.runs)
-    shown = [
-        tables.summary(series, found.figure),
-        tables.all_figures(series, "runs", "All figures"),
-    ]
+    summaries = tables.summaries(series)
+    shown = [tables.all_figures(series, "runs", "All figures")]
     if found.trials:
         note = "One seed, tested on held-out training data."
         shown.append(tables.all_figures(compare(found.trials).series, "tuning", "Tuning", note))
     (folder := files_folder(out)).mkdir(parents=True, exist_ok=True)
-    for table in shown:
+    for table in (*summaries, *shown):
         # The mark lets a spreadsheet know the encoding.
         with (folder / f"{table.name}.csv").open("w", encoding="utf-8-sig") as file:
             write_csv(table.for_csv(), file)
     with matplotlib.rc_context(figures.STYLE):
         sections = {
-            scene: list(_pictures(lines, looks, folder, _file_name(number, scene)))
+            scene: list(_pictures(lines, looks, folder, tables.file_name(f"{number} {scene}")))
             for number, (scene, lines, looks) in enumerate(_panels(series), 1)
         }
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     page = templates.get_template("page.html").render(
         title="; ".join(dict.fromkeys(found.titles)) or "Runs",
         shared=shared,
+        summaries=summaries,
         tables=shown,
         sections=sections,
         missing=found.missing,
@@ -77,10 +73,6 @@ def _panels(series: list[Series]) -> list[_Panel]:
         return [(methods[0], {each.scene: each for each in series}, figures.styles([*scenes]))]
     looks = figures.styles(methods)
     return [(scene, {s.method: s for s in group}, looks) for scene, group in scenes.items()]
-
-
-def _file_name(number: int, scene: str) -> str:
-    return "-".join([str(number), *re.findall(r"[a-z0-9.]+", scene.lower())])[:_MAX_NAME_CHARS]
 
 
 def _pictures(

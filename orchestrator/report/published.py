@@ -21,6 +21,7 @@ def in_table_2(series: Series) -> float | None:
     """For that algorithm and graph, whatever the ResNet's depth and the run's length."""
     traits = series.traits
     is_the_papers = (traits["task"], traits["partition"]) == ("cifar10", "uniform")
+    is_the_papers &= series.is_default("local_steps") and series.is_default("rho")
     if not is_the_papers or traits["algorithm"] not in _ROWS or series.graph not in _GRAPHS:
         return None
     return _ROWS[traits["algorithm"]][_GRAPHS.index(series.graph)]

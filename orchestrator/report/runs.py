@@ -1,6 +1,7 @@
 """Finds the finished runs in the folders that a user names."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,9 @@ class Run(NamedTuple):
     folder: Path
     result: dict[str, Any]
     listed: Listed = Listed("", "")
+    figure: str = ""  # that its sweep is about
+    note: str = ""
+    planned_seeds: int = 1
 
     def records(self) -> list[Record]:
         file = self.folder / METRICS_FILE
@@ -30,18 +34,17 @@ class Run(NamedTuple):
 @dataclass
 class Found:
     titles: list[str] = field(default_factory=list)
-    figure: str = ""  # for the summary
     runs: list[Run] = field(default_factory=list)
     trials: list[Run] = field(default_factory=list)
     missing: list[tuple[str, str]] = field(default_factory=list)  # what, and why
 
-    def add(self, runs: list[Run], folder: Path, listed: Listed) -> None:
+    def add(self, runs: list[Run], folder: Path, listed: Listed, *of_sweep: Any) -> None:
         if (result := read_result(folder)) is None:
             self.missing.append((listed.about, listed.error or "It has not finished."))
         elif lacking := _NEEDED - result.keys():
             raise UserError(f"{folder / RESULT_FILE} is damaged: it lacks '{min(lacking)}'.")
         else:
-            runs.append(Run(folder, result, listed))
+            runs.append(Run(folder, result, listed, *of_sweep))
 
 
 def find_runs(folders: Sequence[Path]) -> Found:
@@ -53,10 +56,11 @@ def find_runs(folders: Sequence[Path]) -> Found:
             continue
         index = read_index(folder)
         found.titles.append(index.title)
-        found.figure = found.figure or index.figure
         for runs, cells in ((found.runs, index.cells), (found.trials, index.trials)):
+            seeds = Counter(listed.point for listed in index.cells)
             for listed in cells:
-                found.add(runs, folder / CELLS_FOLDER / listed.cell, listed)
+                of_sweep = (index.figure, index.note, seeds[listed.point])
+                found.add(runs, folder / CELLS_FOLDER / listed.cell, listed, *of_sweep)
     return found
 
 

@@ -14,11 +14,12 @@ from peer.settings import NAMES_OR_PATHS, Settings
 
 Item = TypeVar("Item")
 # These make a problem, on which methods are compared. All other settings make a method.
-_SCENE_KEYS = (
+SCENE_KEYS = (
     *("task", "model", "data", "label", "validation", "partition", "topology", "peers"),
     *(*OUTAGE_SETTINGS, "task_sha256", "edges"),
 )
-_WITHOUT_EFFECT = ("seed", "evaluations", "workers", "start_timeout_s")
+_WITHOUT_EFFECT = ("seed", "workers", "start_timeout_s")
+_AS_IF_UNSET = {"threads": 1, "offline_share": 0}
 _SOURCES = {"task_sha256": "task code", "algorithm_sha256": "code", "edges": "edges"}
 _DEFAULTS = Settings().model_dump(mode="json")
 
@@ -60,8 +61,8 @@ def compare(runs: Iterable[Run]) -> Comparison:
         for run in group[:1]
     ]
     varying = _varying(series)
-    _name_scenes(series, [key for key in _SCENE_KEYS if key in varying])
-    _name_methods(series, [key for key in varying if key not in (*_SCENE_KEYS, "algorithm")])
+    _name_scenes(series, [key for key in SCENE_KEYS if key in varying])
+    _name_methods(series, [key for key in varying if key not in (*SCENE_KEYS, "algorithm")])
     first = series[0]
     shared = [
         key
@@ -84,6 +85,9 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> dict[Any,
 def _traits(run: Run) -> dict[str, Any]:
     settings = _DEFAULTS | run.result["settings"] | {"peers": len(run.result["visits"])}
     traits = {key: value for key, value in settings.items() if key not in _WITHOUT_EFFECT}
+    traits |= {key: None for key, value in _AS_IF_UNSET.items() if traits[key] == value}
+    if not traits["target_accuracy"]:  # then tests do not end the run
+        traits["evaluations"] = _DEFAULTS["evaluations"]
     return traits | {key: run.result.get(key) for key in (*_SOURCES, "command")}
 
 
@@ -108,9 +112,11 @@ def _name_methods(series: list[Series], keys: list[str]) -> None:
             listed = each.runs[0].listed
             odd = [] if listed.name else [key for key in keys if not each.is_default(key)]
             shown = [key for key in ("algorithm", *keys) if key in apart or key in odd]
-            tuned = [key for key in shown if key in listed.tuned and key not in apart]
+            tuned = [key for key in listed.tuned if key not in apart]
             given = _phrases(each, [key for key in shown if key not in tuned], in_full=True)
-            each.method = ", ".join([each.name, *given, *(f"{key} tuned" for key in tuned)])
+            each.method = ", ".join(
+                [each.name, *given, *(f"{key} tuned" for key in tuned if not listed.name)]
+            )
 
 
 def _phrases(series: Series, keys: Sequence[str], in_full: bool = False) -> list[str]:

@@ -1,5 +1,6 @@
 """The tables of a report, as numbers for CSV and as text for people."""
 
+import re
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -80,6 +81,7 @@ def _bytes(value: float) -> str:
 
 
 _SPREADS = "Means over the seeds, with the least and the greatest."
+_MAX_NAME_CHARS = 80
 _ROUNDS = "rounds_to_target"
 COSTS: dict[str, Show] = {
     _ROUNDS: _count,
@@ -132,21 +134,42 @@ def all_figures(series: Sequence[Series], name: str, title: str, note: str = _SP
     return Table(name, title, note, _filled(columns))
 
 
-def summary(series: Sequence[Series], key: str = "") -> Table:
-    """One figure by method and setting, with the published one beside it."""
-    has_target = any(each.values("reached_target") for each in series)
-    key = key or (_ROUNDS if has_target else next(iter(keys_of_tests(series)), "bytes_sent"))
-    methods, note = grouped(series, lambda each: each.method), _SPREADS
+def summaries(series: Sequence[Series]) -> list[Table]:
+    """One for each figure that the runs are about."""
+    return [_summary(group, key) for key, group in grouped(series, _main_key).items()]
+
+
+def _main_key(series: Series) -> str:
+    wanted = next((run.figure for run in series.runs if run.figure), "")
+    keys = (wanted, _ROUNDS, *keys_of_tests([series]), "bytes_sent")
+    return next(key for key in keys if str(_figure(series, key)))
+
+
+def _summary(series: Sequence[Series], key: str) -> Table:
+    """By method and setting, with the published figure beside ours."""
+    methods, notes = grouped(series, lambda each: each.method), [_SPREADS]
     columns: dict[str, list[Cell]] = {"Method": list(methods)}
     for scene, group in grouped(series, lambda each: each.scene).items():
         ours: dict[str, Cell] = dict.fromkeys(methods, "")
-        theirs = ours.copy()
+        theirs, seeds = ours.copy(), ours.copy()
         for each in group:
-            ours[each.method] = _figure(each, key)
-            theirs[each.method] = each.runs[0].listed.published
+            first, planned = each.runs[0], max(run.planned_seeds for run in each.runs)
+            ours[each.method], theirs[each.method] = _figure(each, key), first.listed.published
+            notes += [
+                first.note,
+                f"Some runs have no {first.figure}." * (first.figure not in ("", key)),
+            ]
+            if len(each.runs) < planned:
+                seeds[each.method] = f"{len(each.runs)} of {planned}"
             if key == "test_accuracy" and not theirs[each.method] and (paper := in_table_2(each)):
                 theirs[each.method] = str(paper)
-                note = f"{_SPREADS} Published: the paper's Table 2, for ResNet-20."
+                notes.append("Published: the paper's Table 2, for ResNet-20.")
         columns[scene or title_of(key)] = list(ours.values())
-        columns[f"{scene}, published" if scene else "Published"] = list(theirs.values())
-    return Table("summary", title_of(key), note, _filled(columns))
+        for head, cells in (("seeds finished", seeds), ("published", theirs)):
+            columns[f"{scene}, {head}" if scene else head.capitalize()] = list(cells.values())
+    note = " ".join(filter(None, dict.fromkeys(notes)))
+    return Table(f"summary-{file_name(key)}", title_of(key), note, _filled(columns))
+
+
+def file_name(text: str) -> str:
+    return "-".join(re.findall(r"[a-z0-9.]+", text.lower()))[:_MAX_NAME_CHARS]

@@ -19,10 +19,20 @@ class Cell(NamedTuple):
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Cell":
-        plan = plan_of(values := _DEFAULTS | values)
+        plan = plan_of(values := _DEFAULTS | _options_together(values))
         settings = plan.settings
         name = f"{Path(settings.algorithm).stem}-seed{settings.seed}-{plan.digest[:10]}"
         return cls(name, values, settings.updates, settings.threads or 1)
+
+
+def setting_of(key: str) -> str:
+    return "options" if key.startswith("options.") else key
+
+
+def _options_together(values: dict[str, Any]) -> dict[str, Any]:
+    options = {k.removeprefix("options."): v for k, v in values.items() if setting_of(k) != k}
+    rest = {key: value for key, value in values.items() if setting_of(key) == key}
+    return {"options": options} | rest if options else rest
 
 
 def plan_of(values: dict[str, Any]) -> Plan:

@@ -16,6 +16,7 @@ _LISTS = ("cells", "trials")
 class Listed(NamedTuple):
     cell: str
     about: str  # what sets it apart from the other cells
+    point: int = 0  # which it shares with its other seeds
     name: str = ""
     published: str = ""
     tuned: tuple[str, ...] = ()
@@ -25,15 +26,18 @@ class Listed(NamedTuple):
 class Index(NamedTuple):
     title: str
     figure: str
+    note: str
     cells: list[Listed]
     trials: list[Listed]  # of tuning
 
 
-def check_is_free(folder: Path) -> None:
+def earlier_cells(folder: Path) -> list[Listed]:
+    """Refuses a folder that is neither a sweep's nor free."""
     if (folder / SWEEP_FILE).exists():
-        read_index(folder)
-    elif folder.is_file() or holds_other_files(folder, SWEEP_FILE):
+        return read_index(folder).cells
+    if folder.is_file() or holds_other_files(folder, SWEEP_FILE):
         raise UserError(f"{folder} holds something else. Give a new or empty --out folder.")
+    return []
 
 
 def write_index(folder: Path, index: Index) -> None:
@@ -46,6 +50,6 @@ def read_index(folder: Path) -> Index:
     content = read_versioned(folder / SWEEP_FILE, SWEEP_FORMAT)
     try:
         cells, trials = ([Listed(**each) for each in content[key]] for key in _LISTS)
-        return Index(content["title"], content["figure"], cells, trials)
+        return Index(content["title"], content["figure"], content["note"], cells, trials)
     except (KeyError, TypeError):
         raise UserError(f"{folder / SWEEP_FILE} is damaged.") from None

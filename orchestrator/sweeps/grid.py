@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from orchestrator.report.series import SCENE_KEYS
 from orchestrator.report.tables import COSTS
-from orchestrator.run_files import resolved, settings_in, spelt_alike
-from peer.catalog import unused_keys
+from orchestrator.run_files import resolved, spelt_alike
+from orchestrator.sweeps.cells import setting_of
+from peer.catalog import refuse_unused, unused_keys
 from peer.errors import UserError, suggest
 from peer.settings import Settings
 from peer.text_files import read_toml
@@ -16,6 +18,7 @@ from peer.text_files import read_toml
 Values = dict[str, Any]
 MAX_CELLS = 20_000
 _SECTIONS = ("grid", "tune", "reduced")
+_HEADINGS = ("seeds", "title", "figure", "note")
 _NOTES = ("name", "published")
 _LISTS = ("shares", "outages", "categorical", "ignore")  # settings whose one value is a list
 
@@ -26,15 +29,22 @@ class Point(NamedTuple):
     name: str = ""
     published: str = ""
     named: frozenset[str] = frozenset()  # the settings that the name stands for
+    meant: frozenset[str] = frozenset()  # those that were given for this very algorithm
 
     @property
     def candidates(self) -> list[Values]:
         return [dict(zip(self.choices, each, strict=True)) for each in _product(self.choices)]
 
+    def without(self, keys: Collection[str]) -> "Point":
+        return self._replace(
+            values=_without(self.values, keys), choices=_without(self.choices, keys)
+        )
+
 
 class Grid(NamedTuple):
     title: str
     figure: str  # the key of the result that a summary shows
+    note: str
     points: list[Point]
     seeds: list[int]
 
@@ -45,23 +55,25 @@ def read_grid(file: Path, flags: Values, reduced: bool, seeds: int | None = None
     grid, tune, smaller = (_section(top, name, file) for name in _SECTIONS)
     if reduced and not smaller:
         raise UserError(f"--reduced needs a [reduced] section, and {file} has none.")
+    over = _section(smaller, "grid", file) if reduced else {}
     if reduced:
-        grid |= _section(smaller, "grid", file)
         tune |= _section(smaller, "tune", file)
         top |= smaller
     title = str(top.pop("title", file.stem)) + ", reduced" * reduced
-    figure = str(top.pop("figure", "")).lower()
-    if figure and figure not in COSTS and not figure.startswith("test_"):
+    note, figure = str(top.pop("note", "")), str(top.pop("figure", ""))
+    if not figure.startswith("test_") and (figure := figure.lower()) not in ("", *COSTS):
         raise UserError(f"{file}: 'figure' is test_NAME or one of {', '.join(COSTS)}.")
-    flags = resolved(flags, Path())
+    flags, grid = resolved(flags, Path()), grid | over
     given_seeds = [_take_seeds(place, file) for place in (top, grid, flags)] + [_seeds(seeds)]
-    axes = {key: _axis(key, entries, file) for key, entries in grid.items()}
-    base, last = _point(top | {"tune": tune}, file), Point(flags, {})
-    points = [_merged([base, *layers, last]) for layers in _product(axes)]
-    points, last_seeds = _without_unused(points, file), [[0], *filter(None, given_seeds)][-1]
+    base, axes = _point(top | {"tune": tune}, file), dict[str, list[Point]]()
+    for key, entries in grid.items():
+        fixed = _options_apart(smaller) if reduced and key not in over else {}
+        axes[key] = _chosen([p.without(fixed) for p in _axis(key, entries, file)], flags)
+    points = [_merged([base, *layers, Point(flags, {})]) for layers in _product(axes)]
+    points, last_seeds = _without_unused(points), [[0], *filter(None, given_seeds)][-1]
     trials = sum(math.prod(map(len, p.choices.values())) for p in points if p.choices)
     _check_size(trials + len(points) * len(last_seeds))
-    return Grid(title, figure, points, last_seeds)
+    return Grid(title, figure, note, points, last_seeds)
 
 
 def _product(axes: dict[str, list[Any]]) -> Iterable[tuple[Any, ...]]:
@@ -77,7 +89,7 @@ def _check_size(cells: int) -> None:
 def _section(table: Values, name: str, file: Path) -> Values:
     if not isinstance(section := table.pop(name, {}), dict):
         raise UserError(f"{file}: '{name}' has to be a section, [{name}].")
-    return spelt_alike(section, file)
+    return _options_apart(spelt_alike(section, file))
 
 
 def _take_seeds(table: Values, file: Path) -> list[int]:
@@ -109,19 +121,38 @@ def _axis(key: str, entries: object, file: Path) -> list[Point]:
         raise UserError(f"{file}: '{key}' in [grid] is empty.")
     if key in _LISTS and not isinstance(entries[0], list | str):
         entries = [entries]
+    if key.startswith("options."):
+        return [Point({key: entry}, {}) for entry in entries]
     are_tables = key != "options"
-    return [_point(e if are_tables and isinstance(e, dict) else {key: e}, file) for e in entries]
+    points = [_point(e if are_tables and isinstance(e, dict) else {key: e}, file) for e in entries]
+    for point in points:
+        if (
+            point.name
+            and point.values
+            and point.values.keys() <= {*SCENE_KEYS}
+            and not point.choices
+        ):
+            raise UserError(f"{file}: 'name' labels a method, and '{point.name}' is none.")
+    return points
+
+
+def _chosen(axis: list[Point], flags: Values) -> list[Point]:
+    """`--algorithm` picks among the methods, so that it runs under no other's name."""
+    if not (wanted := flags.get("algorithm")):
+        return axis
+    return [p for p in axis if p.values.get("algorithm", wanted) == wanted] or [Point({}, {})]
 
 
 def _point(table: Values, file: Path) -> Point:
     table = spelt_alike(table, file)
     choices = {key: _listed(each) for key, each in _section(table, "tune", file).items()}
     name, published = (str(table.pop(key, "")) for key in _NOTES)
+    table = _options_apart(table)
     for key in (*table, *choices):
         if key in ("seed", "seeds"):
             raise UserError(f"{file}: 'seeds' stands at the top, and holds for all of the grid.")
-        if key not in Settings.model_fields:
-            known = (*Settings.model_fields, *_SECTIONS, *_NOTES, "seeds", "title", "figure")
+        if setting_of(key) not in Settings.model_fields:
+            known = (*Settings.model_fields, *_SECTIONS, *_NOTES, *_HEADINGS)
             raise UserError(f"{file}: unknown setting '{key}'.{suggest(key, known)}")
         if isinstance(table.get(key), list) and key not in _LISTS:
             raise UserError(f"{file}: '{key}' has several values, so it belongs under [grid].")
@@ -131,7 +162,7 @@ def _point(table: Values, file: Path) -> Point:
         key: [resolved({key: value}, file.parent)[key] for value in values]
         for key, values in choices.items()
     }
-    return Point(resolved(settings_in(table, file), file.parent), choices, name, published)
+    return Point(resolved(table, file.parent), choices, name, published)
 
 
 def _merged(layers: list[Point]) -> Point:
@@ -142,22 +173,27 @@ def _merged(layers: list[Point]) -> Point:
         values = _without(values | layer.values, layer.choices)
     name, published = (", ".join(filter(None, (getattr(p, n) for p in layers))) for n in _NOTES)
     named = frozenset(key for layer in layers if layer.name for key in layer.values)
-    return Point(values, choices, name, published, named)
+    own = [p for p in layers[1:-1] if "algorithm" in p.values]
+    meant = frozenset(key for layer in own for key in (*layer.values, *layer.choices))
+    return Point(values, choices, name, published, named, meant)
 
 
-def _without(table: Values, keys: Iterable[str]) -> Values:
-    return {key: value for key, value in table.items() if key not in keys}
+def _without(table: Values, keys: Collection[str]) -> Values:
+    return {k: value for k, value in table.items() if k not in keys and setting_of(k) not in keys}
 
 
-def _without_unused(points: list[Point], file: Path) -> list[Point]:
+def _options_apart(table: Values) -> Values:
+    """Each option is varied like a setting of its own, under the key options.NAME."""
+    if not isinstance(options := table.get("options"), dict):
+        return table
+    return _without(table, ["options"]) | {f"options.{k}": value for k, value in options.items()}
+
+
+def _without_unused(points: list[Point]) -> list[Point]:
     """A grid over algorithms may hold settings that only some of them have."""
-    kept, refused, used = [], dict[str, str](), set[str]()
+    kept = [point.without(unused_keys(point.values).keys() - point.meant) for point in points]
+    used = {key for point in kept for key in (*point.values, *point.choices)}
     for point in points:
-        unused = unused_keys(point.values)
-        values, choices = _without(point.values, unused), _without(point.choices, unused)
-        kept.append(point._replace(values=values, choices=choices))
-        refused |= {key: unused[key] for key in (*point.values, *point.choices) if key in unused}
-        used |= {*values, *choices}
-    for key in refused.keys() - used:
-        raise UserError(f"{file}: '{key}' is no setting of {Path(refused[key]).name}.")
+        strays = {*point.values, *point.choices} - used | point.meant
+        refuse_unused(sorted(map(setting_of, strays)), point.values)
     return kept

@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from orchestrator.run_folder import RESULT_FILE, read_result
-from orchestrator.sweeps.cells import Cell, News, Runner
-from orchestrator.sweeps.folder import CELLS_FOLDER, Index, Listed, check_is_free, write_index
-from orchestrator.sweeps.grid import Grid, Point, Values
+from orchestrator.sweeps.cells import Cell, News, Runner, setting_of
+from orchestrator.sweeps.folder import CELLS_FOLDER, Index, Listed, earlier_cells, write_index
+from orchestrator.sweeps.grid import Grid, Values
 from peer.errors import UserError
 from peer.serve import lock_folder
+
+# With a seed of its own, a trial shares no luck with the cells, however many seeds they have.
+_TRIAL = {"seed": 2**32 - 1, "validation": True}
 
 
 class Job(NamedTuple):
@@ -35,50 +38,61 @@ class Sweep:
             for key in point.values.keys() | first.keys()
             if point.values.get(key) != first.get(key)
         }
-        # With a seed of its own, a trial shares neither luck nor holdout with the cells.
-        validated = {"seed": max(grid.seeds) + 1, "validation": True}
         self._trials = [
-            [self._job(p, each | validated) for each in p.candidates] if p.choices else []
-            for p in grid.points
+            [self._job(number, each) for each in point.candidates] if point.choices else []
+            for number, point in enumerate(grid.points)
         ]
         self.trials = _once(job for jobs in self._trials for job in jobs)
-        self.jobs = self._jobs([point.candidates[0] for point in grid.points])
+        self.jobs = self._jobs(dict(enumerate(point.candidates[0] for point in grid.points)))
+        self._listed: list[Listed] = []
+        self.untuned: list[Listed] = []  # a trial of each point whose trials have all failed
 
     def conduct(self, folder: Path, run: Runner, watch: Watcher) -> None:
-        check_is_free(folder)
+        # Which cells there are now is not known before the trials have ended.
+        self._listed = earlier_cells(folder)
         folder.mkdir(parents=True, exist_ok=True)
         with lock_folder(folder):
             if self.trials:
                 self._complete("Tuning", self.trials, folder, run, watch)
                 self.jobs = self._jobs(self._best_candidates(folder / CELLS_FOLDER))
+            self._listed = [job.listed for job in self.jobs]
             self._complete("Cells", self.jobs, folder, run, watch)
 
-    def _job(self, point: Point, own: Values) -> Job:
+    def _job(self, number: int, own: Values, seed: int | None = None) -> Job:
+        """Without a seed, a trial."""
+        point = self._grid.points[number]
+        own = own if seed is None else own | {"seed": seed}
         values = point.values | own
         shown = [key for key in values if key in own or key in self._varying - point.named]
         about = ", ".join(
             [point.name] * bool(point.name) + [f"{key} = {_short(values[key])}" for key in shown]
         )
         try:
-            cell = Cell.of(values)
+            cell = Cell.of(values | _TRIAL if seed is None else values)
         except UserError as error:
             raise UserError(f"In the cell with {about}: {error}") from None
-        notes = () if "validation" in own else (point.published, (*point.choices,))
-        return Job(cell, Listed(cell.name, about, point.name, *notes))
+        if seed is None:
+            return Job(cell, Listed(cell.name, f"{about}, for tuning", number, point.name))
+        tuned = tuple(dict.fromkeys(map(setting_of, point.choices)))
+        return Job(cell, Listed(cell.name, about, number, point.name, point.published, tuned))
 
-    def _jobs(self, chosen: list[Values]) -> list[Job]:
+    def _jobs(self, chosen: dict[int, Values]) -> list[Job]:
         """Seed by seed, so that a sweep which is cut short has some of everything."""
         return _once(
-            self._job(point, own | {"seed": seed})
+            self._job(number, own, seed)
             for seed in self._grid.seeds
-            for point, own in zip(self._grid.points, chosen, strict=True)
+            for number, own in chosen.items()
         )
 
-    def _best_candidates(self, root: Path) -> list[Values]:
-        best = []
-        for point, trials in zip(self._grid.points, self._trials, strict=True):
-            merits = [_merit(read_result(root / trial.cell.name)) for trial in trials]
-            best.append(point.candidates[merits.index(max(merits)) if merits else 0])
+    def _best_candidates(self, root: Path) -> dict[int, Values]:
+        best = {}
+        for number, trials in enumerate(self._trials):
+            results = [read_result(root / trial.cell.name) for trial in trials]
+            if trials and not any(results):
+                self.untuned.append(self._with_error(trials[0].listed))
+                continue
+            merits, candidates = [*map(_merit, results)], self._grid.points[number].candidates
+            best[number] = candidates[merits.index(max(merits)) if merits else 0]
         return best
 
     def _complete(
@@ -86,7 +100,7 @@ class Sweep:
     ) -> None:
         root, by_cell = folder / CELLS_FOLDER, {job.cell.name: job for job in jobs}
         to_do = [job for name, job in by_cell.items() if not (root / name / RESULT_FILE).exists()]
-        self._write(folder, jobs)
+        self._write(folder)
         show = watch(stage, to_do, len(by_cell) - len(to_do))
         if not to_do:
             return
@@ -94,16 +108,16 @@ class Sweep:
             for news in heard:
                 if news.error:
                     self._errors[news.cell] = news.error
-                    self._write(folder, jobs)
+                    self._write(folder)
                 show(news)
 
-    def _write(self, folder: Path, under_way: list[Job]) -> None:
-        """Which cells there are is not known before the trials have ended."""
-        cells, trials = (
-            [job.listed._replace(error=self._errors.get(job.cell.name, "")) for job in jobs]
-            for jobs in ([] if under_way is self.trials else under_way, self.trials)
-        )
-        write_index(folder, Index(self._grid.title, self._grid.figure, cells, trials))
+    def _write(self, folder: Path) -> None:
+        grid, trials = self._grid, [self._with_error(job.listed) for job in self.trials]
+        cells = [*map(self._with_error, self._listed)]
+        write_index(folder, Index(grid.title, grid.figure, grid.note, cells, trials))
+
+    def _with_error(self, listed: Listed) -> Listed:
+        return listed._replace(error=self._errors.get(listed.cell, listed.error))
 
 
 def _once(jobs: Iterable[Job]) -> list[Job]:

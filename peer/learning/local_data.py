@@ -26,7 +26,8 @@ class LocalData:
         self._task, self._settings, self._device = task, settings, device
         self._loader = Loader(train := task.dataset("train_data"))
         self.samples = count = len(cast(Sized, train))
-        share = 0 if task.has_test_data else _DEFAULT_HOLDOUT
+        self._uses_test_data = task.has_test_data and not settings.validation
+        share = 0 if self._uses_test_data else _DEFAULT_HOLDOUT
         self.holds_out = bool(share := share if settings.holdout is None else settings.holdout)
         shards = partition(
             settings.partition, count, partial(labels_of, train), peers, settings.seed
@@ -34,12 +35,15 @@ class LocalData:
         # By its place, a sample stays on its side when more are appended.
         lots = getattr(train, "lots", None) if task.surveyed else None
         lots = np.random.default_rng([settings.seed, 1]).random(count) if lots is None else lots
-        is_held = (lots < share) & (count >= _LEAST_SAMPLES_TO_HOLD_OUT)
+        share *= count >= _LEAST_SAMPLES_TO_HOLD_OUT
+        # Where the holdout is all the test data there is, validation leaves it alone.
+        lots = lots - share * (settings.validation and not task.has_test_data)
+        is_trained, is_held = lots >= share, (lots >= 0) & (lots < share)
+        self._all_trained, self._all_held = np.flatnonzero(is_trained), np.flatnonzero(is_held)
         if settings.partition == "none":
-            self._parts = [(np.flatnonzero(~is_held), np.flatnonzero(is_held))] * peers
+            self._parts = [(self._all_trained, self._all_held)] * peers
         else:
-            self._parts = [(shard[~is_held[shard]], shard[is_held[shard]]) for shard in shards]
-        self._all_held = np.flatnonzero(is_held)
+            self._parts = [(shard[is_trained[shard]], shard[is_held[shard]]) for shard in shards]
         self.shard_sizes = [len(trained) for trained, _ in self._parts]
         self._training: dict[int, Samples] = {}
 
@@ -51,18 +55,18 @@ class LocalData:
     @cached_property
     def pooled(self) -> Samples:
         """All that any peer trains on."""
-        return self._samples(self._loader, np.setdiff1d(np.arange(self.samples), self._all_held))
+        return self._samples(self._loader, self._all_trained)
 
     def testing(self, peer: int | None) -> Samples:
         """What that peer tests the final model on; without a peer, `test`."""
-        if peer is not None and (self.holds_out or not self._task.has_test_data):
+        if peer is not None and (self.holds_out or not self._uses_test_data):
             return self._samples(self._loader, self._parts[peer][1])
         return self.test
 
     @cached_property
     def test(self) -> Samples:
         """The task's test data, or else all that is held out."""
-        if not self._task.has_test_data:
+        if not self._uses_test_data:
             return self._samples(self._loader, self._all_held)
         with seeded(self._settings.seed + 1 & 0xFFFF_FFFF):
             dataset = self._task.dataset("test_data")

@@ -60,14 +60,14 @@ class Task:
         self._module: ModuleType | SimpleNamespace = SimpleNamespace()
         if name in SURVEYED_TASKS:
             self.surveyed = _surveyed(settings, self._data, base)
-            self.has_test_data = self.surveyed.test is not None and not settings.validation
+            self.has_test_data = self.surveyed.test is not None
             return
         self._module = (
             self._import(self.file, "task")
             if self.file
             else importlib.import_module(built_in_module(name))
         )
-        self.has_test_data = hasattr(self._module, "test_data") and not settings.validation
+        self.has_test_data = hasattr(self._module, "test_data")
         for function in ("model", "train_data"):
             if not callable(getattr(self._module, function, None)):
                 raise UserError(f"{self.file} has to define a function {function}().")

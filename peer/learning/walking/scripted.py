@@ -1,6 +1,7 @@
 """Runs a visit of an algorithm that is one short file."""
 
 from functools import cached_property
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -27,7 +28,8 @@ class Scripted:
         travels, self._stays = _names(module, "TRAVELS"), _names(module, "STAYS")
         if both := set(travels) & set(self._stays):
             raise UserError(f"{module.__file__}: '{min(both)}' cannot both travel and stay.")
-        known = dict(getattr(module, "OPTIONS", {}))
+        if not isinstance(known := getattr(module, "OPTIONS", {}), dict):
+            raise UserError(f"{module.__file__}: OPTIONS has to be a dict of names and defaults.")
         if unknown := sorted(settings.options.keys() - known.keys()):
             hint = suggest(unknown[0], known)
             raise UserError(f"{module.__file__} has no '{unknown[0]}' in its OPTIONS.{hint}")
@@ -67,7 +69,7 @@ class Scripted:
             settings=self._settings,
             options=self._options,
             **{name: each.unpack().to(w) for name, each in self._luggage.items()},
-            **{name: state[name] for name in self._stays},
+            **{name: state[name].clone() for name in self._stays},
         )
         for loaded in site.load([site.random_positions(chance) for _ in range(visit.steps)]):
             step.updates += 1
@@ -78,7 +80,7 @@ class Scripted:
         for name in self._stays:
             state[name].copy_(getattr(step, name))
         for name, each in self._luggage.items():
-            each.pack(getattr(step, name).to(w.dtype).expand_as(w), chance)
+            each.pack(getattr(step, name).to(w.dtype), chance)
         return 0.0
 
     def _update(self, step: Step, site: Site, batch: Batch) -> None:
@@ -95,18 +97,32 @@ class Scripted:
             return g
 
         step.gradient = gradient
-        self._module.update(step)
+        if self._module.update(step) is not None:
+            raise self._mistake("`update` has to change s.w, and return nothing")
+        self._check(step)
         if not losses:
             self._vectors.weights.write(step.w)
             with torch.no_grad():
                 losses.append(site.loss(batch))
         site.report(losses[0], count * (2 if rho else 1))
 
+    def _check(self, step: Step) -> None:
+        vectors = ("w", *self._luggage, *self._stays)
+        if strays := vars(step).keys() - {*vectors, *Step.__annotations__}:
+            raise self._mistake(f"s.{min(strays)} would be lost: name it in TRAVELS or STAYS")
+        for name in vectors:
+            vector = getattr(step, name)
+            if not isinstance(vector, Tensor) or vector.shape != self._initial_w.shape:
+                raise self._mistake(f"s.{name} has to stay a tensor like s.initial_w")
+
+    def _mistake(self, cause: str) -> UserError:
+        return UserError(f"{Path(str(self._module.__file__)).name}: {cause}")
+
 
 def _names(module: ModuleType, key: str) -> tuple[str, ...]:
     names = getattr(module, key, ())
-    names = (names,) if isinstance(names, str) else tuple(names)
+    names = tuple(names) if isinstance(names, list | tuple | set) else (names,)
     for name in names:
-        if not str(name).isidentifier() or name in Step.__annotations__:
+        if not isinstance(name, str) or not name.isidentifier() or name in Step.__annotations__:
             raise UserError(f"{module.__file__}: {name!r} in {key} cannot be a vector's name.")
-    return names
+    return tuple(sorted(set(names)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -25,3 +25,6 @@ class Step(SimpleNamespace):
     peers: int
     settings: Settings
     options: SimpleNamespace
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"s has no '{name}': name it in TRAVELS or STAYS")
