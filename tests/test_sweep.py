@@ -285,6 +285,7 @@ def cluster():
         # Without this file, Ray asks the clouds' metadata services where it is.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_USAGE_STATS_REPORT_URL", "")  # or it reports that reporting is off
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback alone, on Linux too
         patch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")  # its handlers crash Ray's client server
         patch.setenv("RAY_TMPDIR", home)
