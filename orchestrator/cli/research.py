@@ -69,10 +69,10 @@ def sweep(
         raise typer.Exit(130) from None
     _sum_up(out)
     if planned.untuned:
-        _, about, *_, error = planned.untuned[0]
+        first = planned.untuned[0]
         raise RunError(
             f"{len(planned.untuned)} of the grid's points did not run, since all their trials "
-            f"failed. The first is {about}: {error.splitlines()[0]}"
+            f"failed. The first is {first.about}: {first.error.splitlines()[0]}"
         )
 
 
@@ -94,7 +94,8 @@ def _sum_up(folder: Path) -> None:
             print(f"{figures.title}. {figures.note}")
             Console(width=_TABLE_WIDTH, markup=False, emoji=False).print(table)
         say(f"For the curves: rwpeer report {shlex.quote(str(folder))} --out report.html")
-    *_, cells, trials = read_index(folder)
+    index = read_index(folder)
+    cells, trials = index.cells, index.trials
     if failed := [listed for listed in trials if listed.error]:
         say(f"{len(failed)} of {len(trials)} trials failed, and so were not chosen.")
     if failed := [listed for listed in cells if listed.error]:

@@ -63,7 +63,8 @@ class Sweep:
         point = self._grid.points[number]
         own = own if seed is None else own | {"seed": seed}
         values = point.values | own
-        shown = [key for key in values if key in own or key in self._varying - point.named]
+        telling = own.keys() | (self._varying - point.named)
+        shown = [key for key in values if key in telling]
         about = ", ".join(
             [point.name] * bool(point.name) + [f"{key} = {_short(values[key])}" for key in shown]
         )
