@@ -39,6 +39,8 @@ def run_local_peer(
     log_as(folder.config.name)
     try:
         learner.data.start_workers()
+        if learner.hardware.device.type == "cuda":  # starting it takes seconds: all do so at once
+            learner.rehearse(folder.me)
         with lock_folder(folder.path):
             asyncio.new_event_loop().run_until_complete(
                 _serve(folder, rules, learner, journal, lifeline)

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from peer.learning.learner import VisitError
-from peer.learning.memory import release_working_memory
+from peer.learning.memory import leave_gpu_to_others, release_working_memory
 from peer.learning.trainer import Progress, Trained
 from peer.protocol.events import Visit
 
@@ -84,6 +84,8 @@ class VisitRunner:
                 return None if abandoned.is_set() else job(progress)
             except _Abandoned:
                 return None
+            finally:
+                leave_gpu_to_others()
 
         work = self._thread.submit(train)
         waiting = asyncio.wrap_future(work)

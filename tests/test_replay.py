@@ -67,7 +67,7 @@ def graphs_in_a_walk_like_the_eager_one(tmp_path, source, device, **settings):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS, "rw-adam", "walkman"])
 @pytest.mark.parametrize("partition", ["uniform", "similarity:0"])
 def test_a_replayed_walk_is_the_eager_one(tmp_path, device, algorithm, partition):
     settings = {"algorithm": algorithm, "partition": partition}

@@ -14,30 +14,36 @@ from benchmarks.speed.rows import Row
 from orchestrator.run_folder import versions
 
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
-_TABLE = re.compile(r"(?<=<!-- speed -->\n).*(?=<!-- /speed -->)", re.DOTALL)
 
 
 def main(
     cifar: Annotated[Path, typer.Argument(help="Holds cifar10/.")],
     only: Annotated[str, typer.Option(help="A regular expression for groups. Only prints.")] = "",
+    gpu: Annotated[bool, typer.Option(help="The GPU's table, in place of the CPU's.")] = False,
     work: Annotated[Path, typer.Option(help="Where Flower is installed.")] = Path("runs/speed"),
 ) -> None:
     """Needs the machine to itself."""
     groups: dict[str, Callable[[], Iterable[Row]]] = {
-        "updates": lambda: updates.rows(cifar),
+        "updates": lambda: updates.rows(cifar, "cpu"),
         "hops": hops.rows,
         "accuracy": lambda: to_accuracy.rows(cifar, work),
         "start-up": overheads.start_up,
         "memory": lambda: overheads.idle_memory(cifar),
         "peers": overheads.many_peers,
     }
+    if gpu:
+        groups = {"updates": lambda: updates.rows(cifar, "cuda")}
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     lines = [_machine(), "", "| What | rwpeer | Beside | | Result |", "|---|---|---|---|---|"]
     for name, measure in groups.items():
         for row in measure() if re.search(only, name) else ():
             lines.append(f"| {' | '.join(row)} |")
             print(lines[-1], flush=True)
     if not only:
-        PAGE.write_text(_TABLE.sub(lambda _: "\n".join(lines) + "\n", PAGE.read_text()))
+        mark = "gpu" if gpu else "speed"
+        table = re.compile(rf"(?<=<!-- {mark} -->\n).*(?=<!-- /{mark} -->)", re.DOTALL)
+        PAGE.write_text(table.sub(lambda _: "\n".join(lines) + "\n", PAGE.read_text()))
 
 
 def _machine() -> str:

@@ -20,6 +20,7 @@ from peer.settings import Settings
 from peer.tasks.task import Task
 
 WARM_UP_UPDATES, TIMED_S = 5, 10
+GPU_WORKERS = 8  # or else the GPU would wait for the images
 RHO, LEARNING_RATE, DAMPING = 0.05, 0.001, 1e-5
 
 
@@ -70,12 +71,21 @@ def update_s(name: str, batch_size: int, device: torch.device) -> float:
     task = Task(Settings(task=name))
     model = (resnet20() if name == "cifar10" else task.model()).to(device)
     data = Images() if name == "cifar10" else task.dataset("train_data")
-    loader = DataLoader(data, batch_size, shuffle=True, drop_last=True)
+    workers = 0 if device.type == "cpu" else GPU_WORKERS
+    loader = DataLoader(
+        data,
+        batch_size,
+        shuffle=True,
+        drop_last=True,
+        num_workers=workers,
+        persistent_workers=bool(workers),
+        pin_memory=bool(workers),
+    )
     weights = list(model.parameters())
     v = [torch.zeros_like(w) for w in weights]
     batches, began_s = itertools.chain.from_iterable(itertools.repeat(loader)), math.inf
     for update, loaded in enumerate(batches, start=-WARM_UP_UPDATES):
-        batch = [tensor.to(device) for tensor in loaded]
+        batch = [tensor.to(device, non_blocking=True) for tensor in loaded]
         if update == 0:
             began_s = time.perf_counter()
         if time.perf_counter() > began_s + TIMED_S:
@@ -88,6 +98,7 @@ def update_s(name: str, batch_size: int, device: torch.device) -> float:
         for w, up, g, squares in zip(weights, ascent, descent, v, strict=True):
             squares += g * g
             w.data -= scale * up + LEARNING_RATE * g / (squares + DAMPING).sqrt()
+    weights[0].cpu()  # waits for the GPU
     return (time.perf_counter() - began_s) / update
 
 

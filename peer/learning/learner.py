@@ -4,12 +4,13 @@ The daemon and `simulate` share it.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from peer.disk import Disk
 from peer.errors import UserError
 from peer.learning.hardware import choose_hardware
 from peer.learning.local_data import LocalData
+from peer.learning.memory import release_working_memory
 from peer.learning.trainer import Progress, Trained, Trainer
 from peer.protocol.events import Visit
 from peer.protocol.values import Copy, Journey, Score
@@ -80,6 +81,12 @@ class Learner:
             copy = visit.copy._replace(weights=visit.copy.weights or trainer.blueprint.initial)
             trained = trainer.visit(peer, samples, visit._replace(copy=copy), progress)
         return trained._replace(schema=schema)
+
+    def rehearse(self, peer: int) -> None:
+        """Does now what would hold up the first visit. That visit will report any error."""
+        with suppress(VisitError):
+            self.visit(peer, Visit(0, self.first_copy(), b"", 1))
+        release_working_memory()
 
     def score(
         self,

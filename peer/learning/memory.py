@@ -6,6 +6,7 @@ import platform
 import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_MAX_IDLE_GPU_BYTES = 2**28
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -17,6 +18,12 @@ def tune_allocator() -> None:
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, -1)  # never
         # A thread's own heap would shrink whatever the thresholds.
         _GLIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+def leave_gpu_to_others() -> None:
+    """For the end of a visit: the next peer may be on the same GPU, and start at once."""
+    if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _MAX_IDLE_GPU_BYTES:
+        torch.cuda.empty_cache()
 
 
 def release_working_memory() -> None:

@@ -108,7 +108,8 @@ class Replayer:
             with same_randomness(changing[0].device), restored(changing):
                 replay = self._capture(work)
             deviations = list(torch._foreach_sub(changes_by(replay), expected))
-            for part in (slice(len(weights)), slice(None)):  # large counts would hide the weights
+            # Apart too, since large counts would hide the others.
+            for part in (slice(len(weights)), slice(-len(memory), None), slice(None)):
                 if not total_norm(deviations[part]) <= _MAX_DEVIATION * total_norm(expected[part]):
                     raise NotCapturableError("a replay gives another result")
         except Exception as error:

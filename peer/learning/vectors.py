@@ -23,14 +23,13 @@ class Flattening:
         pieces = torch.split(vector, self.sizes)
         return [piece.view(like.shape) for piece, like in zip(pieces, self._tensors, strict=True)]
 
-    def joined(self, parts: Sequence[Tensor]) -> Tensor:
-        device = parts[0].device if parts else None
-        vector = torch.empty(sum(self.sizes), dtype=self._dtype, device=device)
-        copy_all(self.parts(vector), parts)
-        return vector
+    def zeros(self) -> Tensor:
+        device = self._tensors[0].device if self._tensors else None
+        return torch.zeros(sum(self.sizes), dtype=self._dtype, device=device)
 
     def read(self) -> Tensor:
-        return self.joined(self._tensors)
+        copy_all(self.parts(vector := self.zeros()), self._tensors)
+        return vector
 
     def write(self, vector: Tensor) -> None:
         copy_all(self._tensors, self.parts(vector))
@@ -52,7 +51,16 @@ class Vectors:
         self, site: Site, batch: Batch, at: Tensor, rho: float, marks: bool
     ) -> tuple[Tensor, Tensor]:
         """The loss, and its gradient under SAM. Only a pass that `marks` changes the statistics."""
-        self.weights.write(at)
-        with restored(() if marks else self._model.buffers()):
-            loss, g = sam_gradients(self._model, self._trained, partial(site.loss, batch), rho)
-        return loss, self.weights.joined(g)
+
+        def measure(batch: Batch, at: Tensor) -> Tensor:
+            self.weights.write(at)
+            with restored(() if marks else self._model.buffers()):
+                loss, parts = sam_gradients(
+                    self._model, self._trained, partial(site.loss, batch), rho
+                )
+            copy_all(self.weights.parts(g), parts)
+            return loss
+
+        g = self.weights.zeros()
+        with site.repeating(measure, [g], (rho, marks)) as step:
+            return step(batch, at), g
