@@ -18,7 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from peer.learning.algorithm import Update, trainable
-from peer.learning.sam import copy_all, restored, same_randomness, total_norm
+from peer.learning.sam import restored, same_randomness, total_norm
+from peer.wire.tensors import copy_all
 
 Work = Callable[[], Tensor]
 Capture = Callable[[Work], Work]

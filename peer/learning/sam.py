@@ -1,10 +1,12 @@
 """Sharpness-aware minimization: the gradient at the worst point nearby. It wraps any update."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
+
+from peer.wire.tensors import copy_all
 
 LossNow = Callable[[], Tensor]
 
@@ -68,14 +70,8 @@ def _ascend(weights: list[Tensor], g: list[Tensor], rho: float | Tensor) -> None
 def restored(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Copies them back, since subtracting the ascent would leave rounding errors in w."""
     tensors = list(tensors)
-    before = [tensor.detach().clone() for tensor in tensors]
+    copy_all(before := [torch.empty_like(tensor) for tensor in tensors], tensors)
     try:
         yield
     finally:
         copy_all(tensors, before)
-
-
-@torch.no_grad()
-def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(list(targets), list(sources))

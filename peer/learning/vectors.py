@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from peer.learning.algorithm import Site, trainable
-from peer.learning.sam import copy_all, restored, sam_gradients
+from peer.learning.sam import restored, sam_gradients
 from peer.tasks.task import Batch
+from peer.wire.tensors import copy_all
 
 
 class Flattening:

@@ -1,7 +1,8 @@
 """The `none` codec: tensors to one flat buffer of their exact values, and back."""
 
 import warnings
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -51,6 +52,17 @@ def load(payload: Buffer, layout: Layout, tensors: Mapping[str, Tensor]) -> None
     _copy(tensors, _views(upload(_flat(payload), _device_of(tensors)), layout))
 
 
+@torch.no_grad()
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """A GPU copies a whole list in one kernel, but only if all its pairs are of a kind."""
+    kinds: dict[object, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for target, source in zip(targets, sources, strict=True):
+        kind = target.is_cuda and (target.dtype, target.stride() == source.stride())
+        kinds[kind].append((target, source))
+    for pairs in kinds.values():
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+
+
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """From pinned memory, so that the CPU need not wait for the GPU."""
     if tensor.device.type != "cpu" or device.type == "cpu":
@@ -85,7 +97,5 @@ def _views(flat: Tensor, layout: Layout) -> dict[str, Tensor]:
     }
 
 
-@torch.no_grad()
 def _copy(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(list(targets.values()), [sources[name] for name in targets])
+    copy_all(list(targets.values()), [sources[name] for name in targets])
