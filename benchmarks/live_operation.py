@@ -109,7 +109,7 @@ async def main() -> None:
     with tempfile.TemporaryDirectory() as root, LossyLinks(_DELAY_S, _LOSS) as links:
         try:
             await _operate(Path(root), links)
-        except (RuntimeError, TimeoutError):
+        except RuntimeError, TimeoutError:
             for log in Path(root).glob("*.log"):
                 print(log.read_text()[-3000:])
             raise

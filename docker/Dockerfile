@@ -1,6 +1,6 @@
 # From the repository's root: docker build -f docker/Dockerfile -t rwpeer:cpu .
 
-FROM python:3.11-slim AS build
+FROM python:3.14-slim AS build
 # One of PyTorch's builds: cpu, or cu130 for CUDA 13.0. Those wheels bring CUDA's libraries along.
 ARG TORCH=cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/${TORCH}
@@ -9,7 +9,7 @@ ENV PATH=/opt/rwpeer/bin:$PATH PIP_NO_CACHE_DIR=1
 RUN python -m venv /opt/rwpeer \
     && pip download --no-deps --index-url "$TORCH_INDEX" --dest /wheels torch torchvision \
     && pip install /wheels/*.whl \
-    && cd /opt/rwpeer/lib/python3.11/site-packages/torch \
+    && cd /opt/rwpeer/lib/python3.14/site-packages/torch \
     && rm -rf /wheels include test
 
 # What a task file imports besides, such as "transformers pandas".
@@ -19,7 +19,7 @@ COPY peer /source/peer
 COPY orchestrator /source/orchestrator
 RUN pip install /source $PACKAGES
 
-FROM python:3.11-slim
+FROM python:3.14-slim
 RUN useradd --uid 1000 --user-group --create-home rwpeer \
     && install -d -o rwpeer -g rwpeer /cache
 COPY --from=build /opt/rwpeer /opt/rwpeer

@@ -26,7 +26,7 @@ class Authority:
     certificate: x509.Certificate
 
     @classmethod
-    def create(cls, network: str) -> "Authority":
+    def create(cls, network: str) -> Authority:
         key, name = new_key(), _name(f"rwpeer network {network}")
         certificate = (
             _builder(name, public_pem(key), issuer=name)
@@ -36,7 +36,7 @@ class Authority:
         return cls(key, certificate)
 
     @classmethod
-    def load(cls, folder: Path) -> "Authority":
+    def load(cls, folder: Path) -> Authority:
         pem = (file := folder / AUTHORITY_KEY_FILE).read_bytes()
         try:
             key = serialization.load_pem_private_key(pem, None)

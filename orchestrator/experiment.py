@@ -46,7 +46,7 @@ class Experiment:
             self.learner.try_testing()
         self.tally = Tally()
 
-    def conduct(self, train: Callable[["Experiment"], Outcome]) -> dict[str, Any]:
+    def conduct(self, train: Callable[[Experiment], Outcome]) -> dict[str, Any]:
         """Returns the result, as written."""
         path = self.folder.path
         with self.folder.claimed():
@@ -62,7 +62,7 @@ class Experiment:
             self._write_metrics(earlier)
             try:
                 outcome = train(self)
-            except (RunError, UserError):
+            except RunError, UserError:
                 self.catch_up()
                 if not self.tally.visit:
                     self.folder.release()

@@ -26,7 +26,7 @@ def positions(graph: Graph, kind: str) -> dict[int, list[float]]:
     }
 
 
-def draw_graph(axes: "Axes", graph: Graph, kind: str, scale: float = 1, **style: Any) -> None:
+def draw_graph(axes: Axes, graph: Graph, kind: str, scale: float = 1, **style: Any) -> None:
     shape = nx.from_dict_of_lists(
         dict(enumerate(graph.successors)), nx.DiGraph if graph.directed else nx.Graph
     )

@@ -38,7 +38,7 @@ class Plan:
     outages: Outages
 
     @classmethod
-    def make(cls, command: str, settings: Settings) -> "Plan":
+    def make(cls, command: str, settings: Settings) -> Plan:
         if command == "run":
             refuse_rounds(settings)
         graph = build_graph(settings)
@@ -155,7 +155,7 @@ def read_versioned(path: Path, known_format: int) -> dict[str, Any]:
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
         found = content["format"]
-    except (ValueError, TypeError, KeyError):
+    except ValueError, TypeError, KeyError:
         raise UserError(f"{path} is damaged or not rwpeer's.") from None
     if found != known_format:
         raise UserError(

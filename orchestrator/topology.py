@@ -31,7 +31,7 @@ def build_graph(settings: Settings, names: Sequence[str] | None = None) -> Graph
     return Graph(uniform.names, successors, _shares(settings, uniform))
 
 
-def _built_in(name: str, size: int, seed: int) -> "nx.Graph[int]":
+def _built_in(name: str, size: int, seed: int) -> nx.Graph[int]:
     doublings = [2**power for power in range(size.bit_length()) if 2**power < size]
     graph: nx.Graph[int]
     match name:
@@ -50,7 +50,7 @@ def _built_in(name: str, size: int, seed: int) -> "nx.Graph[int]":
     return graph
 
 
-def _expander(size: int, seed: int) -> "nx.Graph[int]":
+def _expander(size: int, seed: int) -> nx.Graph[int]:
     if size < 4 or size % 2:
         raise UserError(
             f"An expander of {size} peers cannot exist: a graph in which each has three "
@@ -63,7 +63,7 @@ def _expander(size: int, seed: int) -> "nx.Graph[int]":
             return graph
 
 
-def _from_file(path: Path, names: Sequence[str] | None) -> tuple[list[str], "nx.Graph[int]"]:
+def _from_file(path: Path, names: Sequence[str] | None) -> tuple[list[str], nx.Graph[int]]:
     if not path.exists():
         raise UserError(
             f"topology = '{path}' is not {', '.join(BUILT_IN_TOPOLOGIES)} or an existing "

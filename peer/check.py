@@ -63,7 +63,7 @@ def _port(folder: PeerFolder) -> str:
     return f"{folder.config.listen} is free, and the folder has room for {free_gb:.1f} GB"
 
 
-def _data(folder: PeerFolder, learner: "Learner") -> str:
+def _data(folder: PeerFolder, learner: Learner) -> str:
     if not (samples := learner.data.shard_sizes[folder.shard]):
         return "none, so this peer will only relay the model"
     remark = learner.task.surveyed and learner.task.surveyed.remark
@@ -74,7 +74,7 @@ def _data(folder: PeerFolder, learner: "Learner") -> str:
 
 
 async def _neighbours(
-    folder: PeerFolder, learner: "Learner", descriptions: list[bytes]
+    folder: PeerFolder, learner: Learner, descriptions: list[bytes]
 ) -> list[Finding]:
     from peer.daemon import terms_of
     from peer.transport.survey import Surveyor
@@ -97,7 +97,7 @@ async def _neighbours(
     return await asyncio.gather(*map(call, sorted(folder.graph.neighbours[folder.me])))
 
 
-def _update(folder: PeerFolder, learner: "Learner", descriptions: list[bytes]) -> str:
+def _update(folder: PeerFolder, learner: Learner, descriptions: list[bytes]) -> str:
     """With the schema of the run if it has begun, or else that of the hosts within reach."""
     from peer.learning.learner import VisitError
 

@@ -98,7 +98,7 @@ class PeerFolder(Folder):
     config: PeerConfig
 
     @classmethod
-    def open(cls, path: Path) -> "PeerFolder":
+    def open(cls, path: Path) -> PeerFolder:
         config = written_config(path)
         if not (path / CHARTER_FILE).exists():
             return cls(path, config)

@@ -12,12 +12,10 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 from peer.errors import UserError
 from peer.folder import PeerFolder
 
-Loaded = TypeVar("Loaded")
 _ATTEMPTS_FILE, _MAX_ATTEMPTS = ".loading", 3
 _YIELD_S = 10
 _log = logging.getLogger(__name__)
@@ -27,7 +25,7 @@ class OutlivedError(BaseException):
     """The operator has started another run meanwhile. It passes any handler in the task's code."""
 
 
-def load_attended(folder: PeerFolder, load: Callable[[], Loaded]) -> Loaded | str:
+def load_attended[Loaded](folder: PeerFolder, load: Callable[[], Loaded]) -> Loaded | str:
     """Or why it failed. Raises `OutlivedError`."""
     attempts = folder.path / _ATTEMPTS_FILE
     try:

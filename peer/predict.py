@@ -51,7 +51,7 @@ def predict(
 
 
 def _label_rows(
-    schema: "TableSchema", model_file: Path, files: list[Path], decimal_mark: str | None
+    schema: TableSchema, model_file: Path, files: list[Path], decimal_mark: str | None
 ) -> Iterator[Row]:
     from peer.tasks import table_model
     from peer.tasks.cells import parse_columns
@@ -77,7 +77,7 @@ def _label_rows(
 
 
 def _label_images(
-    schema: "ImagesSchema", model_file: Path, inputs: list[Path], skipped: Callable[[str], None]
+    schema: ImagesSchema, model_file: Path, inputs: list[Path], skipped: Callable[[str], None]
 ) -> Iterator[Row]:
     from peer.tasks import image_model
     from peer.tasks.image_files import UNREADABLE, image_files, square_of

@@ -37,7 +37,7 @@ def lock_folder(folder: Path) -> FileLock:
     return lock
 
 
-def load_learner(folder: PeerFolder) -> "Learner":
+def load_learner(folder: PeerFolder) -> Learner:
     # Imported this late so that other mistakes are reported at once.
     from peer.learning.learner import Learner
     from peer.learning.memory import tune_allocator
@@ -84,7 +84,7 @@ def _serve_the_run(folder: PeerFolder, metrics: str | None) -> int | None:
     return asyncio.new_event_loop().run_until_complete(_run(folder, part, metrics))
 
 
-def _daemon(folder: PeerFolder) -> "Part":
+def _daemon(folder: PeerFolder) -> Part:
     from peer.daemon import Daemon
     from peer.learning.memory import release_working_memory
 
@@ -95,7 +95,7 @@ def _daemon(folder: PeerFolder) -> "Part":
     return partial(Daemon, learner=learner)
 
 
-async def _run(folder: PeerFolder, part: "Part | str", metrics: str | None) -> int | None:
+async def _run(folder: PeerFolder, part: Part | str, metrics: str | None) -> int | None:
     """Without a part, why the task has failed to load; or nothing, for a removed peer."""
     from peer.host import REMOVED, Host, failed
 

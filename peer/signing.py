@@ -40,6 +40,6 @@ def is_authentic(signed: bytes, authority_pem: bytes) -> bool:
     assert isinstance(key, ec.EllipticCurvePublicKey)
     try:
         key.verify(bytes.fromhex(signature.decode()), _PURPOSE + text, _ECDSA)
-    except (InvalidSignature, ValueError):
+    except InvalidSignature, ValueError:
         return False
     return True

@@ -80,7 +80,7 @@ class StateStore:
     def load_frozen(self, frozen_checksum: str) -> Frozen | None:
         try:
             return Frozen(*self._read(f"{_FROZEN}-{frozen_checksum}")[1])
-        except (FileNotFoundError, _DamagedError):
+        except FileNotFoundError, _DamagedError:
             return None
 
     def set_aside(self, name: str) -> None:

@@ -5,14 +5,13 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from peer.learning.learner import VisitError
 from peer.learning.memory import leave_gpu_to_others, release_working_memory
 from peer.learning.trainer import Progress, Trained
 from peer.protocol.events import Visit
 
-Result = TypeVar("Result")
 Trainer = Callable[[Visit, Progress], Trained]
 HANG_S = 600.0
 _HANG_IN_SLOWEST_UPDATES = 20
@@ -64,7 +63,7 @@ class VisitRunner:
         self._update_s = (time.monotonic() - began_s) / visit.steps
         return trained
 
-    async def between_visits(self, job: Callable[[Progress], Result]) -> Result:
+    async def between_visits[Result](self, job: Callable[[Progress], Result]) -> Result:
         """Whatever else touches the model. It is watched and cancelled as a visit is."""
         if self._hung is not None and not self._hung.done():
             raise VisitError("an earlier visit still hangs; restart this peer")

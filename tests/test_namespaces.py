@@ -18,7 +18,7 @@ def hosts():
         try:
             subprocess.run(["nft", "--version"], check=True, capture_output=True)
             hosts = cleanup.enter_context(bridged_hosts(3))
-        except (OSError, subprocess.CalledProcessError):
+        except OSError, subprocess.CalledProcessError:
             pytest.skip("needs iproute2, nftables, and the right to make network namespaces")
         yield hosts
 

@@ -11,8 +11,9 @@ from string import Template
 
 from benchmarks.compose_replay.sandbox import Mount, in_root, with_environment
 
-_BASE_IMAGE = "python:3.11-slim"
-_BASE_PACKAGES = "python3,python3-venv,python-is-python3,ca-certificates,tini"
+_BASE_IMAGE = "python:3.14-slim"
+_BASE_PACKAGES = "ca-certificates,tini"
+_PYTHON = ["--channel=conda-forge", "--relocate-prefix=/usr/local", "python=3.14"]
 _PATH = "/usr/local/bin:/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CERTIFICATES = Path("/etc/ssl/certs/ca-certificates.crt")
 
@@ -75,6 +76,8 @@ def _base(work: Path) -> Path:
         shutil.rmtree(partial := work / "base.partial", ignore_errors=True)
         options = ["--variant=minbase", f"--include={_BASE_PACKAGES}"]
         subprocess.run(["debootstrap", *options, "bookworm", partial], check=True)
+        shutil.rmtree(prefix := partial / "usr/local")
+        subprocess.run(["micromamba", "create", "-qy", "--prefix", prefix, *_PYTHON], check=True)
         partial.rename(base)
     return base
 

@@ -64,7 +64,9 @@ class Images(Dataset[tuple[Tensor, int]]):
 def resnet20() -> nn.Module:
     widths = [16] * 4 + [32] * 3 + [64] * 3
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)]
-    return nn.Sequential(*convolve(3, 16), nn.ReLU(), *map(Block, widths, widths[1:]), *head)
+    return nn.Sequential(
+        *convolve(3, 16), nn.ReLU(), *map(Block, widths[:-1], widths[1:], strict=True), *head
+    )
 
 
 def update_s(name: str, batch_size: int, device: torch.device) -> float:

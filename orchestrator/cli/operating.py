@@ -26,7 +26,7 @@ Wait = Annotated[float, typer.Option(min=0, metavar="SECONDS", help="For the out
 _WAIT_S = 120.0
 
 
-def _operate(folder: Path, via: str | None, work: Callable[["Console"], Awaitable[None]]) -> None:
+def _operate(folder: Path, via: str | None, work: Callable[[Console], Awaitable[None]]) -> None:
     import asyncio
 
     from orchestrator.operating.console import Console
@@ -58,7 +58,7 @@ def start(
 
     given = given_settings(run_file, flags, as_typed=["data"])
 
-    async def work(console: "Console") -> None:
+    async def work(console: Console) -> None:
         before = console.charter.settings
         await runs.start(console, given, wait)
         charter, name = console.charter, console.contact.member.name
@@ -80,7 +80,7 @@ def stop(folder: NetworkDir, via: Via = None, wait: Wait = _WAIT_S) -> None:
     """End the run after the visit in progress. Every peer gets its model."""
     from orchestrator.operating import runs
 
-    async def work(console: "Console") -> None:
+    async def work(console: Console) -> None:
         await runs.stop(console)
         if not await console.wait_until(
             lambda status: runs.is_over(status) or not status["up"], wait
@@ -119,7 +119,7 @@ def add(
     edges = neighbours.replace(",", " ").split()
     new = members.Newcomer(name, address, listen_for(address, listen), edges, share)
 
-    async def work(console: "Console") -> None:
+    async def work(console: Console) -> None:
         path = out or console.folder.path.resolve().parent / name
         await members.add(console, new, path)
         print(f"{path}  {address}")
@@ -142,7 +142,7 @@ def remove(
     """Take a host out, also during a run. Its certificate stops working."""
     from orchestrator.operating import members
 
-    async def work(console: "Console") -> None:
+    async def work(console: Console) -> None:
         had_gone = await members.remove(console, name, wait)
         print(f"Removed {name}." + " A visit that it was making is lost." * (not had_gone))
 
@@ -160,7 +160,7 @@ def renew(
     """Give hosts new keys and certificates, also during a run. Their old ones stop working."""
     from orchestrator.operating import members
 
-    async def work(console: "Console") -> None:
+    async def work(console: Console) -> None:
         failures = await members.renew(console, names or [])
         asked = names or [member.name for member in console.charter.staying]
         if renewed := [name for name in asked if name not in failures]:

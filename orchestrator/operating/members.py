@@ -69,7 +69,7 @@ async def add(console: Console, new: Newcomer, folder: Path) -> None:
     try:
         _write_folder(console, amended, member, new.listen, folder)
         await console.amend(amended)
-    except (UserError, OSError):  # where the outcome is in doubt, the folder may be needed
+    except UserError, OSError:  # where the outcome is in doubt, the folder may be needed
         shutil.rmtree(folder, ignore_errors=True)
         raise
 

@@ -5,14 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from orchestrator.report.runs import Run
 from peer.catalog import OUTAGE_SETTINGS, TUNED, defaults_for, models_of
 from peer.checksum import checksum
 from peer.settings import NAMES_OR_PATHS, Settings
 
-Item = TypeVar("Item")
 # These make a problem, on which methods are compared. All other settings make a method.
 SCENE_KEYS = (
     *("task", "model", "data", "label", "validation", "partition", "topology", "peers"),
@@ -75,7 +74,7 @@ def compare(runs: Iterable[Run]) -> Comparison:
     return Comparison(series, ", ".join(_phrases(first, shared)))
 
 
-def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> dict[Any, list[Item]]:
+def grouped[Item](items: Iterable[Item], key: Callable[[Item], Hashable]) -> dict[Any, list[Item]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

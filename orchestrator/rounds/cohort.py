@@ -45,7 +45,7 @@ class Job:
     """One client's turn. Its batches go through the client's data without repeats, then anew."""
 
     def __init__(
-        self, cohort: "Cohort", site_on: Callable[[FastPath], Site], chance: np.random.Generator
+        self, cohort: Cohort, site_on: Callable[[FastPath], Site], chance: np.random.Generator
     ) -> None:
         self._cohort, self._site_on, self._chance = cohort, site_on, chance
         self._site = site_on(cohort.path)

@@ -18,7 +18,7 @@ class Cell(NamedTuple):
     threads: int
 
     @classmethod
-    def of(cls, values: dict[str, Any]) -> "Cell":
+    def of(cls, values: dict[str, Any]) -> Cell:
         plan = plan_of(values := _DEFAULTS | _options_together(values))
         settings = plan.settings
         name = f"{Path(settings.algorithm).stem}-seed{settings.seed}-{plan.digest[:10]}"
@@ -47,4 +47,4 @@ class News(NamedTuple):
 
 
 # Runs cells in their folders under a root. Closing the generator stops them.
-Runner = Callable[[Sequence[Cell], Path], Generator[News, None, None]]
+Runner = Callable[[Sequence[Cell], Path], Generator[News]]

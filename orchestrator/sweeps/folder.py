@@ -51,5 +51,5 @@ def read_index(folder: Path) -> Index:
     try:
         cells, trials = ([Listed(**each) for each in content[key]] for key in _LISTS)
         return Index(content["title"], content["figure"], content["note"], cells, trials)
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         raise UserError(f"{folder / SWEEP_FILE} is damaged.") from None

@@ -35,7 +35,7 @@ class Point(NamedTuple):
     def candidates(self) -> list[Values]:
         return [dict(zip(self.choices, each, strict=True)) for each in _product(self.choices)]
 
-    def without(self, keys: Collection[str]) -> "Point":
+    def without(self, keys: Collection[str]) -> Point:
         return self._replace(
             values=_without(self.values, keys), choices=_without(self.choices, keys)
         )

@@ -29,7 +29,7 @@ _LEAST_SNAPSHOT_GAP_S, _SNAPSHOTS_SHARE_OF_TIME = 2.0, 0.01
 
 def run_on_ray(
     cells: Sequence[Cell], root: Path, jobs: int | None, address: str, gpus: float | None
-) -> Generator[News, None, None]:
+) -> Generator[News]:
     """`gpus` is each cell's share: by default one, if the cluster has any."""
     try:
         if address != "auto":  # Ray would try a dead address for minutes, deaf to signals
@@ -46,9 +46,7 @@ def run_on_ray(
         ray.shutdown()
 
 
-def _submit(
-    cells: Sequence[Cell], root: Path, jobs: int, gpus: float
-) -> Generator[News, None, None]:
+def _submit(cells: Sequence[Cell], root: Path, jobs: int, gpus: float) -> Generator[News]:
     # On the head, since the cluster outlives any other node.
     queue = Queue(actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}})
     # Ray's own retry would start from the folder as it was at first.

@@ -30,9 +30,7 @@ class _Running(NamedTuple):
     slot: int
 
 
-def run_in_processes(
-    cells: Sequence[Cell], root: Path, jobs: int | None = None
-) -> Generator[News, None, None]:
+def run_in_processes(cells: Sequence[Cell], root: Path, jobs: int | None = None) -> Generator[News]:
     jobs = jobs or max(1, len(os.sched_getaffinity(0)) // max(cell.threads for cell in cells))
     waiting, running = deque(cells), dict[Connection, _Running]()
     try:

@@ -73,7 +73,7 @@ class VirtualDisk:
         self._synced_names = dict(self._files)
         self.operations_until_cut = None
 
-    def worst_case(self) -> "VirtualDisk":
+    def worst_case(self) -> VirtualDisk:
         """What a power cut at this instant is certain to leave."""
         disk = VirtualDisk()
         disk._files = {name: file for name, file in self._synced_names.items() if file.synced}

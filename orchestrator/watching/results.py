@@ -106,6 +106,6 @@ def _stored(folder: Path) -> dict[str, object]:
     """A model without a result of ours belongs to no run that could be ours."""
     try:
         return {"run": None} | dict(json.loads((folder / files.RESULT_FILE).read_bytes()))
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         is_taken = (folder / files.MODEL_FILE).exists() or (folder / files.RESULT_FILE).exists()
         return {"run": None} if is_taken else {}

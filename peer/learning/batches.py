@@ -84,6 +84,6 @@ def labels_of(dataset: Any) -> Indices:
             labels = np.array([float(dataset[index][1]) for index in range(len(dataset))])
         if labels.ndim == 1 and (labels == np.round(labels)).all():
             return np.asarray(labels, np.int64)
-    except (LookupError, TypeError, ValueError):
+    except LookupError, TypeError, ValueError:
         pass
     raise UserError("This partition needs samples of the form (input, class number).")

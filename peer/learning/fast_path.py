@@ -3,7 +3,7 @@
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,6 @@ from peer.learning.blocked import Blocked, NotBlockableError
 from peer.learning.hardware import Hardware
 from peer.learning.sam import gradients
 
-Result = TypeVar("Result")
 # Weights and activations. Below it more threads gain nothing, and on a busy host they cost dearly.
 _LEAST_VALUES_FOR_THREADS = 10**6
 
@@ -40,7 +39,7 @@ class FastPath(NamedTuple):
         ):
             yield blocked
 
-    def attempt(self, work: Callable[["FastPath"], Result]) -> Result:
+    def attempt[Result](self, work: Callable[[FastPath], Result]) -> Result:
         """A model may do on some batches what the blocked layout cannot. The work starts over."""
         try:
             return work(self)

@@ -77,7 +77,9 @@ class LocalData:
         tensors, (trained, held) = tensors_of(self._loader.dataset), self._parts[peer]
         own = np.concatenate([trained, held])
         if 0 < sum(t.nbytes for t in tensors) < _MAX_COPIED_BYTES and len(own) < self.samples:
-            self._loader = Loader(TensorDataset(*(tensor[own] for tensor in tensors)))
+            self._loader = Loader(
+                TensorDataset(*(tensor[torch.from_numpy(own)] for tensor in tensors))
+            )
             self._parts[peer] = np.arange(len(trained)), np.arange(len(trained), len(own))
 
     def start_workers(self) -> None:

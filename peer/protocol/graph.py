@@ -3,9 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
 
-Vertex = TypeVar("Vertex")
 Row = dict[int, float]
 _ROUNDING_ERROR = 1e-12
 
@@ -68,7 +66,7 @@ def metropolis_row(peer: int, edges: Mapping[int, frozenset[int]], weights: Sequ
     return row
 
 
-def explore(start: Vertex, onward: Callable[[Vertex], Iterable[Vertex]]) -> list[Vertex]:
+def explore[Vertex](start: Vertex, onward: Callable[[Vertex], Iterable[Vertex]]) -> list[Vertex]:
     """All that can be reached from `start`, itself included, nearest first."""
     found, seen = [start], {start}
     for peer in found:

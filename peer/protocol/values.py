@@ -33,17 +33,17 @@ class Rules(NamedTuple):
     steps_by_size: bool = False
     stopped: bool = False  # by the operator
 
-    def is_over(self, stamp: "Stamp") -> bool:
+    def is_over(self, stamp: Stamp) -> bool:
         return self.stopped or stamp.updates >= self.updates
 
-    def visit_length(self, journey: "Journey", samples: int) -> float:
+    def visit_length(self, journey: Journey, samples: int) -> float:
         """The updates that a peer with that many samples is due."""
         if not (self.steps_by_size and samples):
             return self.local_steps
         mean_samples = (journey.samples + samples) / (sum(journey.visits) + 1)
         return self.local_steps * samples / mean_samples
 
-    def visit_steps(self, journey: "Journey", samples: int) -> int:
+    def visit_steps(self, journey: Journey, samples: int) -> int:
         """Those of the next visit. The last may be short."""
         steps = max(1, round(self.visit_length(journey, samples)))
         return min(steps, self.updates - journey.stamp.updates)
@@ -58,13 +58,13 @@ class Stamp(NamedTuple):
     fork_updates: int = 0  # where this branch began
     branch: int = 0  # drawn anew wherever a second copy might live on
 
-    def moved(self, steps: int = 0) -> "Stamp":
+    def moved(self, steps: int = 0) -> Stamp:
         return self._replace(updates=self.updates + steps, moves=self.moves + 1)
 
-    def forked(self, branch: int) -> "Stamp":
+    def forked(self, branch: int) -> Stamp:
         return self._replace(fork_updates=self.updates, branch=branch)
 
-    def rivals(self, mine: "Stamp") -> bool:
+    def rivals(self, mine: Stamp) -> bool:
         """Whether this copy was trained beside `mine`, rather than before it."""
         return self.branch != mine.branch and self.updates > mine.fork_updates
 
@@ -87,7 +87,7 @@ class Journey(NamedTuple):
     restarts: int = 0
 
     @classmethod
-    def start(cls, peers: int) -> "Journey":
+    def start(cls, peers: int) -> Journey:
         return cls(Stamp(), (0,) * peers, (0,) * peers)
 
     @property
@@ -95,7 +95,7 @@ class Journey(NamedTuple):
         """All visits, failed ones too: with the seed, the source of all randomness."""
         return sum(self.visits) + sum(self.skips)
 
-    def among(self, peers: int) -> "Journey":
+    def among(self, peers: int) -> Journey:
         """With counts for the members that have joined since it began."""
         if len(self.visits) >= peers:
             return self
@@ -104,7 +104,7 @@ class Journey(NamedTuple):
 
     def after_visit(
         self, peer: int, steps: int, samples: int = 0, gradient_norm: float = 0.0
-    ) -> "Journey":
+    ) -> Journey:
         counted = self.among(peer + 1)
         visits, skips = list(counted.visits), list(counted.skips)
         (visits if steps else skips)[peer] += 1
@@ -118,7 +118,7 @@ class Journey(NamedTuple):
             restarts=0,
         )
 
-    def after_hop(self, sender: int) -> "Journey":
+    def after_hop(self, sender: int) -> Journey:
         return self._replace(
             stamp=self.stamp.moved(),
             hops=self.hops + 1,
@@ -127,7 +127,7 @@ class Journey(NamedTuple):
             restarts=0,
         )
 
-    def after_sending(self, size_bytes: int) -> "Journey":
+    def after_sending(self, size_bytes: int) -> Journey:
         """Spreading the final model is no part of the training's bytes."""
         return self if self.stamp.final else self._replace(bytes_sent=self.bytes_sent + size_bytes)
 
@@ -140,7 +140,7 @@ class Copy(NamedTuple):
     grain: bytes = b""  # how coarsely the codec may round each tensor
     schema: bytes = b""  # JSON: the classes, columns and scaling that the model was built for
 
-    def is_same(self, other: "Copy") -> bool:
+    def is_same(self, other: Copy) -> bool:
         """Without comparing the weights' bytes, which may be gigabytes."""
         return self.weights is other.weights and self.journey == other.journey
 
@@ -160,7 +160,7 @@ class Score(NamedTuple):
     means: tuple[tuple[str, float], ...] = ()  # the loss and the metrics, where they are finite
 
     @classmethod
-    def of(cls, samples: int, means: Mapping[str, float]) -> "Score":
+    def of(cls, samples: int, means: Mapping[str, float]) -> Score:
         finite = [(name[:MAX_METRIC_CHARS], x) for name, x in means.items() if math.isfinite(x)]
         return cls(samples, tuple(finite))
 

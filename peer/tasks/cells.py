@@ -102,7 +102,7 @@ def _numbers(text: Any, mark: str) -> NDArray[np.float64]:
 
 
 def _finite(text: Any) -> NDArray[np.float64]:
-    numbers = pc.cast(text, pa.float64()).to_numpy()
+    numbers: NDArray[np.float64] = pc.cast(text, pa.float64()).to_numpy()
     return np.where(np.isfinite(numbers), numbers, math.nan)
 
 
@@ -119,8 +119,8 @@ def _decimal_mark(sheet: Sheet, as_text: Collection[str]) -> str:
             marked = pc.or_(*(pc.match_substring(column, mark) for mark in ".,"))
             some = column.filter(marked)[:_SAMPLED_CELLS]
             point, comma = (~np.isnan(_numbers(some, mark)) for mark in ".,")
-            votes["."] += (point & ~comma).sum()
-            votes[","] += (comma & ~point).sum()
+            votes["."] += int((point & ~comma).sum())
+            votes[","] += int((comma & ~point).sum())
             if (point & comma).any():
                 doubtful = doubtful or (name, some.filter(point & comma)[0].as_py())
     # Semicolons speak for a decimal comma, and the points might be in version numbers.

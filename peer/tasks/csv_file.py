@@ -32,10 +32,10 @@ class Sheet(NamedTuple):
     columns: dict[str, Any]  # Arrow arrays of trimmed text, by the header's names
     row_numbers: NDArray[np.int64]  # as a spreadsheet shows them
 
-    def only(self, keys: set[str]) -> "Sheet":
+    def only(self, keys: set[str]) -> Sheet:
         return self._replace(columns={n: c for n, c in self.columns.items() if key_of(n) in keys})
 
-    def labelled(self, key: str) -> "Sheet":
+    def labelled(self, key: str) -> Sheet:
         """The rows that have a cell in that column, less the totals at the foot."""
         (label,) = self.only({key}).columns.values()
         keep = pc.not_equal(label, "").to_numpy().copy()

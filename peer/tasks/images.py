@@ -29,7 +29,7 @@ class _Description(Message):
     classes: Classes
 
 
-class _Photos(Dataset[tuple[Tensor, int]]):
+class _Photos(Dataset[tuple[Tensor, np.int64]]):
     def __init__(self, root: Path, files: dict[str, int], side: int) -> None:
         self._files, self.targets, self._side = list(files), np.array([*files.values()]), side
         # A photo stays on its side of the hold-out when others are added.
@@ -39,14 +39,14 @@ class _Photos(Dataset[tuple[Tensor, int]]):
     def __len__(self) -> int:
         return len(self._files)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[Tensor, np.int64]:
         try:
             return square_of(self._files[index], self._side), self.targets[index]
         except UNREADABLE as error:
             _log.warning("%s is damaged, and is left out: %s", self._files[index], error)
             return self._stand_in(index)
 
-    def _stand_in(self, damaged: int) -> tuple[Tensor, int]:
+    def _stand_in(self, damaged: int) -> tuple[Tensor, np.int64]:
         """The one with the nearest lot, which is nearly always on the same side of the hold-out."""
         for index in np.argsort(abs(self.lots - self.lots[damaged]))[1:_MAX_STAND_INS]:
             with suppress(*UNREADABLE):

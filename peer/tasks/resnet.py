@@ -38,7 +38,7 @@ class ResNet(nn.Module):
         widths = [width for width in (16, 32, 64) for _ in range((depth - 2) // 6)]
         self.conv = _convolution(3, widths[0])
         self.bn = nn.BatchNorm2d(widths[0])
-        self.blocks = nn.Sequential(*map(_Block, [widths[0], *widths], widths))
+        self.blocks = nn.Sequential(*map(_Block, [widths[0], *widths[:-1]], widths, strict=True))
         self.head = nn.Linear(widths[-1], classes)
 
     def forward(self, images: Tensor) -> Tensor:

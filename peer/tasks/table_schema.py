@@ -23,7 +23,7 @@ class Moments(Message):
     mean: float = 0
     variance: float = Field(0, ge=0)
 
-    def __add__(self, other: Self) -> "Moments":
+    def __add__(self, other: Self) -> Moments:
         if not (count := self.count + other.count):
             return self
         share, gap = other.count / count, other.mean - self.mean
@@ -44,7 +44,7 @@ class Summary(Message):
     magnitude: float = Field(0, ge=0)
 
     @classmethod
-    def of(cls, column: Column) -> "Summary":
+    def of(cls, column: Column) -> Summary:
         given = column.cells[column.given]
         summary = cls(name=column.name, distinct=len(np.unique(given)))
         summary.texts = len(given) * (column.kind == "text")
@@ -60,13 +60,13 @@ class Summary(Message):
                 summary.moments = Moments(count=len(numbers), mean=mean, variance=deviation**2)
         return summary
 
-    def __add__(self, other: Self) -> "Summary":
+    def __add__(self, other: Self) -> Summary:
         added = ("hosts", "numbers", "texts", "dates", "distinct", "moments")
         sums = {field: getattr(self, field) + getattr(other, field) for field in added}
         magnitude = max(self.magnitude, other.magnitude)
         return Summary(name=max(self.name, other.name), magnitude=magnitude, **sums)
 
-    def as_numbers(self) -> "Numeric":
+    def as_numbers(self) -> Numeric:
         scale = math.sqrt(self.moments.variance) or self.magnitude or 1
         return Numeric(name=self.name, mean=self.moments.mean, scale=scale)
 
@@ -81,7 +81,7 @@ class Description(Message):
     is_quantity: bool = False  # the label has numbers that are no classes
 
     @classmethod
-    def pooled(cls, descriptions: Iterable["Description"]) -> "Description":
+    def pooled(cls, descriptions: Iterable[Description]) -> Description:
         first, *others = descriptions
         columns = {key_of(column.name): column for column in first.columns}
         for column in (column for other in others for column in other.columns):
@@ -120,7 +120,7 @@ class TableSchema(Message):
         return [c.name for c in self.numeric] + [c.name for c in self.categorical]
 
     @classmethod
-    def following(cls, pooled: Description, categorical: set[str]) -> "TableSchema":
+    def following(cls, pooled: Description, categorical: set[str]) -> TableSchema:
         """Where hosts disagree the majority decides, and the others learn of it at their visits."""
         label = pooled.label
         if not label.hosts:

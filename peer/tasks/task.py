@@ -72,7 +72,7 @@ class Task:
             if not callable(getattr(self._module, function, None)):
                 raise UserError(f"{self.file} has to define a function {function}().")
 
-    def bound(self, schema: bytes) -> "Task":
+    def bound(self, schema: bytes) -> Task:
         """With the model and the batches that the schema calls for."""
         if self.surveyed is None:
             return self

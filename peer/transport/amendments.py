@@ -44,7 +44,7 @@ class Amendments:
                 await self._take_signed(signed, messages, context)
             else:
                 await self._gate.member_or_operator(context)
-        except (EOFError, TimeoutError):
+        except EOFError, TimeoutError:
             await context.abort(grpc.StatusCode.ABORTED, "the charter stalled or ended early")
         except (UserError, OSError) as error:
             cause = printable(f"it cannot take the charter: {error}")

@@ -45,7 +45,7 @@ class Caller:
 
 class _Coding(NamedTuple):
     copy: Copy
-    first: "asyncio.Future[Packet]"
+    first: asyncio.Future[Packet]
     others: Iterator[Packet]
 
 

@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -19,7 +19,6 @@ from peer.transport.generated import rwpeer_pb2 as pb
 from peer.transport.generated.rwpeer_pb2_grpc import ControlStub
 from peer.transport.messages import printable
 
-Answer = TypeVar("Answer")
 ANSWER_S = 5
 _REDIAL_S = 0.5
 _NEXT_CALL_S = 0.25  # as in Happy Eyeballs: a peer that is down costs that much
@@ -90,7 +89,7 @@ def remotes_of(folder: Folder, via: str | None = None) -> list[Remote]:
     return [Remote(keys, member.model_copy(update={"address": each})) for each in addresses]
 
 
-async def best_answer(
+async def best_answer[Answer](
     remotes: Iterable[Remote],
     ask: Callable[[Remote], Awaitable[Answer]],
     is_good: Callable[[Answer], bool],

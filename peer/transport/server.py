@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import NoReturn, Protocol, TypeVar
+from typing import NoReturn, Protocol
 
 import grpc
 
@@ -22,7 +22,6 @@ from peer.wire.buffers import new_buffer
 from peer.wire.codec import WHOLE, Codec, Label, LacksBaseError
 from peer.wire.layout import BadPayloadError
 
-Message = TypeVar("Message")
 # Builds the model for a schema with that checksum. Raises `BadPayloadError`.
 Adopt = Callable[[bytes, bytes], Awaitable[Codec]]
 
@@ -68,7 +67,7 @@ class Servicer(rpc.PeerServicer):
                 await self._gate.member(context, names)
                 self._listener.heard(sender, self._decoder.heartbeat(pulse.heartbeat))
                 await asyncio.sleep(options.MIN_HEARTBEAT_GAP_S)
-        except (EOFError, TimeoutError):
+        except EOFError, TimeoutError:
             pass
         except MalformedError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
@@ -92,7 +91,7 @@ class Servicer(rpc.PeerServicer):
             answer = pb.Receipt(verdict=pb.Receipt.LACKS_BASE)
         except (MalformedError, BadPayloadError) as error:
             answer = _refusal(f"the payload is bad: {error}")
-        except (EOFError, TimeoutError):
+        except EOFError, TimeoutError:
             answer = _refusal("the transfer stalled or ended early")
         finally:
             self._sending.discard(sender)
@@ -139,7 +138,9 @@ class Servicer(rpc.PeerServicer):
         unpacking = asyncio.ensure_future(asyncio.to_thread(unpack))
         return codec, label, await self._reassuring(unpacking, context)
 
-    async def _reassuring(self, work: asyncio.Future[Message], context: Context) -> Message:
+    async def _reassuring[Message](
+        self, work: asyncio.Future[Message], context: Context
+    ) -> Message:
         """A slow disk is no stall."""
         while not (await asyncio.wait([work], timeout=self._progress_s))[0]:
             await context.write(pb.Receipt())

@@ -2,18 +2,16 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import TypeVar
 
 import grpc
 
 from peer.transport.messages import MalformedError
 
-Message = TypeVar("Message")
 # Writing to a call that has ended raises InvalidStateError.
 CALL_FAILURES = (grpc.aio.AioRpcError, asyncio.InvalidStateError, TimeoutError, MalformedError)
 
 
-async def next_message(messages: AsyncIterator[Message], timeout_s: float) -> Message:
+async def next_message[Message](messages: AsyncIterator[Message], timeout_s: float) -> Message:
     async with asyncio.timeout(timeout_s):
         if (message := await anext(messages, None)) is None:
             raise EOFError

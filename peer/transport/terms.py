@@ -59,7 +59,7 @@ class Terms:
     def differences(self, their_json: str) -> str:
         try:
             theirs = dict(json.loads(their_json))
-        except (ValueError, TypeError, RecursionError):
+        except ValueError, TypeError, RecursionError:
             return "terms that cannot be read"
         return ", ".join(
             f"{key} ({theirs.get(key)} there, {self._values.get(key)} here)"

@@ -141,7 +141,7 @@ class Delta:
         """Sets the step to 0 for a part that is too many steps from the reference."""
         while old := list(compress(olds, steps)):
             new, lengths = list(compress(news, steps)), list(map(len, old))
-            gains = np.fmin(np.fmax(list(map(_gain, old, new)), 0), 2).astype(_STEP)
+            gains = np.fmin(np.fmax(list(map(_gain, old, new, strict=True)), 0), 2).astype(_STEP)
             try:
                 symbols, values = self._lattice(old, steps, gains, seed).round(_joined(new))
             except TooFarError as error:

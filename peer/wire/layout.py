@@ -41,7 +41,7 @@ class Layout:
     frozen: str = ""  # the checksum of the model's other tensors, which do not travel
 
     @classmethod
-    def from_json(cls, text: bytes) -> "Layout":
+    def from_json(cls, text: bytes) -> Layout:
         rows, frozen = json.loads(text)
         slots = (Slot(name, kind, tuple(shape), *span) for name, kind, shape, *span in rows)
         return cls(tuple(slots), frozen)
@@ -55,7 +55,7 @@ class Layout:
         return max((slot.end for slot in self.slots), default=0)
 
     @cached_property
-    def of_model(self) -> "Layout":
+    def of_model(self) -> Layout:
         return Layout(tuple(s for s in self.slots if not s.name.startswith(LUGGAGE)), self.frozen)
 
     @cached_property
