@@ -84,6 +84,7 @@ CASES = [
         )
     ),
     _ablation("no pace", _NO_PACE, partition=_SKEWED),
+    _ablation("K = 50", local_steps=50, partition=_SKEWED),
     _ablation("visits of equal length", shares=",".join("1" * 20), partition=_SKEWED),
     _ablation("markov walk", walk="markov", partition=_SKEWED),
     _ablation("self-repellent walk", walk="self-repellent", partition=_SKEWED),

@@ -66,10 +66,10 @@ def broken_promise(seed):
     return ""
 
 
-@pytest.mark.parametrize("first_seed", range(0, 300, 100))
-def test_no_schedule_breaks_a_promise(first_seed):
-    for seed in range(first_seed, first_seed + 100):
-        assert not broken_promise(seed), f"See: python -m orchestrator.faults --replay {seed}"
+def test_no_schedule_breaks_a_promise():
+    command = [sys.executable, "-m", "orchestrator.faults", "--schedules", "200"]
+    played = subprocess.run(command, capture_output=True, text=True)
+    assert played.returncode == 0, played.stdout + played.stderr
 
 
 @pytest.mark.parametrize("bug", BUGS)

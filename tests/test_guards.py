@@ -184,12 +184,11 @@ async def test_a_message_that_is_or_expands_past_the_limit_is_refused(fleet, com
         call = PeerStub(channel).ReceiveModel(
             [pb.Parcel(chunk=bytes(size_bytes))], compression=compression
         )
-        with pytest.raises(grpc.aio.AioRpcError) as refusal:
-            await call.read()
-    assert refusal.value.code() in (
-        grpc.StatusCode.RESOURCE_EXHAUSTED,
-        grpc.StatusCode.UNIMPLEMENTED,
-    )
+        try:
+            # gRPC drops the message and ends the stream. The peer's answer may outrun its error.
+            assert "ended early" in (await call.read()).reason
+        except grpc.aio.AioRpcError as refusal:
+            assert refusal.code().name in ("RESOURCE_EXHAUSTED", "UNIMPLEMENTED")
 
 
 async def test_transfers_past_the_limit_are_refused(fleet):

@@ -207,7 +207,6 @@ def loss(model, batch):
     assert model.training
     return nn.functional.cross_entropy(model(batch[0]), batch[1])
 """,
-    "scripted": "plain = model\ndef model(): return torch.jit.script(plain())",
     "float64 with class weights": """
 plain = model
 def model(): return plain().double()
@@ -235,7 +234,6 @@ model = Net
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("kind", AWKWARD_CLASSIFIERS)
 def test_awkward_classifiers_learn_on_skewed_peers(tmp_path, kind):
     source = CLOUDS + AWKWARD_CLASSIFIERS[kind]

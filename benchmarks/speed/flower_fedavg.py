@@ -1,6 +1,6 @@
 """FedAvg in Flower on 20 client processes, for ResNet-20 on CIFAR-10. Prints one line of JSON.
 
-It gets Flower's fastest runtime, without TLS or syncs, and our data pipeline, bfloat16,
+It gets Flower's fastest runtime, without TLS or syncs, and our data pipeline, precision,
 channels-last and allocator settings. Flower needs another protobuf, so this is a process apart.
 """
 
@@ -21,6 +21,7 @@ from flwr.server import ServerConfig, start_server
 from flwr.server.strategy import FedAvg
 from torch import Tensor, nn
 
+from peer.learning.hardware import has_bfloat16
 from peer.learning.memory import tune_allocator
 from peer.tasks import cifar10
 
@@ -52,7 +53,7 @@ def _client(address: str, model: nn.Module, shard: list[Tensor], threads: int) -
             order = torch.cat([torch.randperm(samples) for _ in range(config["epochs"])])
             for chosen in order[: len(order) // size * size].view(-1, size):
                 images, labels = cifar10.prepare([tensor[chosen] for tensor in shard], True)
-                with torch.autocast("cpu", torch.bfloat16):
+                with torch.autocast("cpu", torch.bfloat16, has_bfloat16(images.device)):
                     loss = F.cross_entropy(model(images), labels)
                 sgd.zero_grad()
                 loss.backward()  # type: ignore[no-untyped-call]

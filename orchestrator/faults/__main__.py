@@ -1,5 +1,6 @@
 """`python -m orchestrator.faults`: plays many schedules, or replays one as a transcript."""
 
+import multiprocessing
 import os
 import time
 from collections import Counter
@@ -39,7 +40,8 @@ def main(
         raise typer.Exit(failure is not None)
     seeds, started_s = range(first_seed, first_seed + schedules), time.monotonic()
     graphs, failures = Counter[str](), 0
-    with ProcessPoolExecutor(processes) as pool:
+    # A fresh process could not import this module.
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
         for seed, (graph, failure) in zip(
             seeds, pool.map(_outcome, seeds, chunksize=20), strict=True
         ):

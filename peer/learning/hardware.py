@@ -23,7 +23,7 @@ class Hardware(NamedTuple):
         """Those to try, the preferred one first. This starts CUDA."""
         if self.precision != "auto":
             return [getattr(torch, self.precision)]
-        return [torch.bfloat16, torch.float32] if _has_bfloat16(self.device) else [torch.float32]
+        return [torch.bfloat16, torch.float32] if has_bfloat16(self.device) else [torch.float32]
 
     def seed(self, seed: int) -> None:
         if self.device.type == "cuda":
@@ -49,7 +49,7 @@ def choose_hardware(settings: Settings) -> Hardware:
     return Hardware(torch.device(name), settings.precision, threads, bool(settings.threads))
 
 
-def _has_bfloat16(device: torch.device) -> bool:
+def has_bfloat16(device: torch.device) -> bool:
     """In hardware: emulated, it is slower than float32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))

@@ -18,8 +18,8 @@ def classes_of(model: nn.Module, site: Site) -> int:
     """0 unless a batch is (input, class), and the model scores each class, or the second of two."""
     batch = site.batch(np.arange(site.batch_size))
     is_binary = _has_binary_labels(batch)
-    if not (is_binary or is_labelled(batch)) or isinstance(model, torch.jit.ScriptModule):
-        return 0  # a scripted model bears no hooks
+    if not (is_binary or is_labelled(batch)):
+        return 0
     with torch.no_grad(), restored(model.buffers()), outputs_of(model) as outputs:
         site.loss(batch)
     match outputs:
