@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 from orchestrator.certificates import Authority
+from orchestrator.cli.texts import changes
 from orchestrator.operating import members, runs
 from orchestrator.operating.console import Console
 from peer.errors import RunError, UserError
@@ -269,3 +270,8 @@ async def test_a_run_that_waits_can_be_stopped(make_fleet):
     await operate("remove", laptop, "peer-2")  # on top of an amendment that it has not made
     await fleet.until(1, lambda status: status["state"] == "finished" and not status["down"])
     assert PeerFolder.open(fleet.folders[1].path).config.stopped
+
+
+def test_start_names_no_setting_that_the_new_task_lacks():
+    before, after = (parse_settings({"task": task}) for task in ("cifar10", "digits"))
+    assert changes(before, after) == ", with task = digits, updates = 600, batch_size = 32"

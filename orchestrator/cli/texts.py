@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from peer.catalog import models_of
+from peer.catalog import models_of, unused_keys
 from peer.protocol.graph import Graph
 from peer.protocol.status import Metrics, Status, all_have_tested
 from peer.settings import BUILT_IN_TASKS, SURVEYED_TASKS, Settings
@@ -92,7 +92,8 @@ def _schema_lines(schema: dict[str, Any] | None) -> list[str]:
 
 def changes(before: Settings, after: Settings) -> str:
     old, new = before.model_dump(), after.model_dump()
-    changed = [f"{key} = {value}" for key, value in new.items() if value != old[key]]
+    unused = unused_keys(new)
+    changed = [f"{key} = {new[key]}" for key in new if new[key] != old[key] and key not in unused]
     return f", with {', '.join(changed)}" if changed else ", with the same settings"
 
 
