@@ -214,3 +214,12 @@ def test_evaluation_weighs_an_odd_last_batch_by_its_size(tmp_path):
             "accuracy": (logits.argmax(1) == labels).sum().item() / 21,
         }
     )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_rehearsal_leaves_no_trace(tmp_path, device):
+    settings = {"algorithm": "localized-sam-tuned", "partition": "similarity:0", "device": device}
+    fresh, rehearsed = (make_learner(tmp_path, MLP, **settings)[0] for _ in "12")
+    rehearsed.rehearse(0)
+    assert rehearsed.trainer(b"").path is not None
+    assert visit(rehearsed) == visit(fresh)

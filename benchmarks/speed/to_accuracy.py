@@ -16,7 +16,7 @@ from benchmarks.speed.rows import Row, duration, trained
 
 FLOWER = "flwr==1.42.0"
 _MARK = 0.8
-_FIRST_UPDATES, _FIRST_ROUNDS, _LENGTHENING = 720, 60, 1.1
+_FIRST_UPDATES, _FIRST_ROUNDS, _LENGTHENING = 720, 54, 1.1
 
 
 def rows(cifar: Path, work: Path) -> Iterator[Row]:
