@@ -96,6 +96,27 @@ def test_an_algorithm_flag_picks_among_the_methods(write):
         assert (job.listed.name, job.cell.values.get("rho")) == (name, rho)
 
 
+@pytest.mark.parametrize(
+    ("flag", "lacking"),
+    [
+        ({"algorithm": "rw-sgd"}, "second_moment"),
+        ({"optimizer": "sgd"}, "second_moment"),
+        ({"task": "digits"}, "model"),
+    ],
+)
+def test_a_flag_drops_the_files_settings_that_it_outdates_but_no_other_flag(write, flag, lacking):
+    values = {"model": "resnet8", "second_moment": "average"}
+    file = write("""
+        task = "cifar10"
+        model = "resnet8"
+        grid = {algorithm = ["fedavg"], second_moment = ["average"]}
+    """)
+    (point,) = read_grid(file, flag, False).points
+    assert values.keys() - point.values.keys() == {lacking}
+    with pytest.raises(UserError, match=f"'{lacking}' is no setting"):
+        read_grid(file, flag | {lacking: values[lacking]}, False)
+
+
 def test_options_are_varied_one_by_one(write, task):
     file = write("""
         options = {A = 1, b = 2}

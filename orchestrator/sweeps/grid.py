@@ -70,7 +70,7 @@ def read_grid(file: Path, flags: Values, reduced: bool, seeds: int | None = None
         fixed = _options_apart(smaller) if reduced and key not in over else {}
         axes[key] = _chosen([p.without(fixed) for p in _axis(key, entries, file)], flags)
     points = [_merged([base, *layers, Point(flags, {})]) for layers in _product(axes)]
-    points, last_seeds = _without_unused(points), [[0], *filter(None, given_seeds)][-1]
+    points, last_seeds = _without_unused(points, flags), [[0], *filter(None, given_seeds)][-1]
     trials = sum(math.prod(map(len, p.choices.values())) for p in points if p.choices)
     _check_size(trials + len(points) * len(last_seeds))
     return Grid(title, figure, note, points, last_seeds)
@@ -189,11 +189,14 @@ def _options_apart(table: Values) -> Values:
     return _without(table, ["options"]) | {f"options.{k}": value for k, value in options.items()}
 
 
-def _without_unused(points: list[Point]) -> list[Point]:
+def _without_unused(points: list[Point], flags: Values) -> list[Point]:
     """A grid over algorithms may hold settings that only some of them have."""
     kept = [point.without(unused_keys(point.values).keys() - point.meant) for point in points]
     used = {key for point in kept for key in (*point.values, *point.choices)}
+    # These flags leave settings over that were right in the file.
+    is_redirected = not flags.keys().isdisjoint(("algorithm", "task", "optimizer"))
     for point in points:
-        strays = {*point.values, *point.choices} - used | point.meant
+        given = flags if is_redirected else point.values | point.choices
+        strays = given.keys() - used | point.meant
         refuse_unused(sorted(map(setting_of, strays)), point.values)
     return kept
