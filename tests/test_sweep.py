@@ -117,6 +117,17 @@ def test_a_flag_drops_the_files_settings_that_it_outdates_but_no_other_flag(writ
         read_grid(file, flag | {lacking: values[lacking]}, False)
 
 
+@pytest.mark.parametrize("flag", [{"algorithm": "rw-sgd"}, {"task": "digits"}, {"peers": 4}])
+def test_a_flag_does_not_hide_a_setting_that_was_stray_in_the_file(write, flag):
+    file = write("""
+        task = "cifar10"
+        moment_bits = 8
+        grid.algorithm = ["rw-sgd", "walkman"]
+    """)
+    with pytest.raises(UserError, match="'moment_bits' is no setting of rw-sgd"):
+        read_grid(file, flag, False)
+
+
 def test_options_are_varied_one_by_one(write, task):
     file = write("""
         options = {A = 1, b = 2}

@@ -68,9 +68,10 @@ def read_grid(file: Path, flags: Values, reduced: bool, seeds: int | None = None
     base, axes = _point(top | {"tune": tune}, file), dict[str, list[Point]]()
     for key, entries in grid.items():
         fixed = _options_apart(smaller) if reduced and key not in over else {}
-        axes[key] = _chosen([p.without(fixed) for p in _axis(key, entries, file)], flags)
-    points = [_merged([base, *layers, Point(flags, {})]) for layers in _product(axes)]
-    points, last_seeds = _without_unused(points, flags), [[0], *filter(None, given_seeds)][-1]
+        axes[key] = [point.without(fixed) for point in _axis(key, entries, file)]
+    points = _points(base, axes, flags)
+    _refuse_strays(points, _points(base, axes, {}), flags)
+    points, last_seeds = list(map(_without_unused, points)), [[0], *filter(None, given_seeds)][-1]
     trials = sum(math.prod(map(len, p.choices.values())) for p in points if p.choices)
     _check_size(trials + len(points) * len(last_seeds))
     return Grid(title, figure, note, points, last_seeds)
@@ -189,14 +190,24 @@ def _options_apart(table: Values) -> Values:
     return _without(table, ["options"]) | {f"options.{k}": value for k, value in options.items()}
 
 
-def _without_unused(points: list[Point], flags: Values) -> list[Point]:
+def _points(base: Point, axes: dict[str, list[Point]], flags: Values) -> list[Point]:
+    chosen = {key: _chosen(axis, flags) for key, axis in axes.items()}
+    return [_merged([base, *layers, Point(flags, {})]) for layers in _product(chosen)]
+
+
+def _without_unused(point: Point) -> Point:
     """A grid over algorithms may hold settings that only some of them have."""
-    kept = [point.without(unused_keys(point.values).keys() - point.meant) for point in points]
-    used = {key for point in kept for key in (*point.values, *point.choices)}
-    # These flags leave settings over that were right in the file.
-    is_redirected = not flags.keys().isdisjoint(("algorithm", "task", "optimizer"))
+    return point.without(unused_keys(point.values).keys())
+
+
+def _keys(points: Iterable[Point]) -> set[str]:
+    return {key for point in points for key in (*point.values, *point.choices)}
+
+
+def _refuse_strays(points: list[Point], as_written: list[Point], flags: Values) -> None:
+    """A setting that no point uses is a mistake, unless it was a flag that left it over."""
+    left_over = _keys(map(_without_unused, as_written)) - flags.keys()
+    strays = _keys(points) - _keys(map(_without_unused, points)) - left_over
     for point in points:
-        given = flags if is_redirected else point.values | point.choices
-        strays = given.keys() - used | point.meant
-        refuse_unused(sorted(map(setting_of, strays)), point.values)
-    return kept
+        own = strays & _keys([point]) | point.meant
+        refuse_unused(sorted(map(setting_of, own)), point.values)
