@@ -128,6 +128,17 @@ def test_a_flag_does_not_hide_a_setting_that_was_stray_in_the_file(write, flag):
         read_grid(file, flag, False)
 
 
+def test_the_limit_counts_the_cells_that_a_flag_picks(write):
+    file = write(f"""
+        grid.algorithm = ["rw-sgd", "walkman", "rw-adam"]
+        grid.updates = {[*range(1, 85)]}
+        grid.batch_size = {[*range(1, 85)]}
+    """)
+    with pytest.raises(UserError, match="past the limit"):
+        read_grid(file, {}, False)
+    assert len(read_grid(file, {"algorithm": "walkman"}, False).points) == 84 * 84
+
+
 def test_options_are_varied_one_by_one(write, task):
     file = write("""
         options = {A = 1, b = 2}

@@ -69,9 +69,7 @@ def read_grid(file: Path, flags: Values, reduced: bool, seeds: int | None = None
     for key, entries in grid.items():
         fixed = _options_apart(smaller) if reduced and key not in over else {}
         axes[key] = [point.without(fixed) for point in _axis(key, entries, file)]
-    points = _points(base, axes, flags)
-    _refuse_strays(points, _points(base, axes, {}), flags)
-    points, last_seeds = list(map(_without_unused, points)), [[0], *filter(None, given_seeds)][-1]
+    points, last_seeds = _checked_points(base, axes, flags), [[0], *filter(None, given_seeds)][-1]
     trials = sum(math.prod(map(len, p.choices.values())) for p in points if p.choices)
     _check_size(trials + len(points) * len(last_seeds))
     return Grid(title, figure, note, points, last_seeds)
@@ -204,10 +202,13 @@ def _keys(points: Iterable[Point]) -> set[str]:
     return {key for point in points for key in (*point.values, *point.choices)}
 
 
-def _refuse_strays(points: list[Point], as_written: list[Point], flags: Values) -> None:
+def _checked_points(base: Point, axes: dict[str, list[Point]], flags: Values) -> list[Point]:
     """A setting that no point uses is a mistake, unless it was a flag that left it over."""
-    left_over = _keys(map(_without_unused, as_written)) - flags.keys()
-    strays = _keys(points) - _keys(map(_without_unused, points)) - left_over
+    points = _points(base, axes, flags)
+    kept = list(map(_without_unused, points))
+    if strays := _keys(points) - _keys(kept):
+        strays -= _keys(map(_without_unused, _points(base, axes, {}))) - flags.keys()
     for point in points:
         own = strays & _keys([point]) | point.meant
         refuse_unused(sorted(map(setting_of, own)), point.values)
+    return kept
