@@ -18,7 +18,7 @@ from peer.learning.learner import Learner, VisitError
 from peer.learning.memory import tune_allocator
 from peer.protocol.status import Metrics, metrics_of
 from peer.protocol.values import Copy, Score
-from peer.records import evaluation_fields
+from peer.records import evaluation_fields, training_fields
 from peer.tasks.task import Task
 from peer.wire.objects import OBJECTS
 
@@ -109,7 +109,11 @@ class Experiment:
         walks = {"relative_communication": journey.hops * state.models_per_hop / updates}
         models_sent = (walks | dict(outcome.figures))["relative_communication"] * updates
         if figures:
-            self.journal.write("evaluation", **counts, models_sent=models_sent, **figures)
+            is_simulated = self.plan.command == "simulate"
+            training = training_fields(self.learner, outcome.final, figures) if is_simulated else {}
+            self.journal.write(
+                "evaluation", **counts, models_sent=models_sent, **figures, **training
+            )
         self.catch_up()
         self._write_metrics(records := Journal(path / files.JOURNAL_FILE).read_new())
         visits = dict(zip(self.plan.graph.names, journey.visits, strict=True))

@@ -31,7 +31,7 @@ def simulate(experiment: Experiment) -> Outcome:
 
 
 def _visit(experiment: Experiment, peer: int, visit: ev.Visit) -> Trained:
-    visitor = Visitor(experiment.plan.graph.names[peer], peer, peer, None)
+    visitor = Visitor(experiment.plan.graph.names[peer], peer, peer, None, is_simulated=True)
     trained = recorded_visit(
         experiment.learner, experiment.journal.write, visitor, visit, lambda: None
     )

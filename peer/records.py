@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Container
 from typing import NamedTuple, Protocol
 
 from peer.learning.fast_path import FastPath
@@ -21,10 +22,16 @@ class Visitor(NamedTuple):
     number: int
     shard: int
     tested_shard: int | None  # None where this process sees all test data
+    is_simulated: bool = False  # then it sees all training data too
 
 
 def evaluation_fields(score: Score) -> dict[str, float | None]:
     return {"test_loss": None} | {f"test_{name}": mean for name, mean in score.means}
+
+
+def training_fields(learner: Learner, copy: Copy, tested: Container[str]) -> dict[str, object]:
+    """What a simulation adds to an evaluation with those fields."""
+    return {"train_accuracy": learner.training_accuracy(copy)} if "test_accuracy" in tested else {}
 
 
 def is_test_due(before: int, after: int, settings: Settings) -> bool:
@@ -74,7 +81,9 @@ def recorded_visit(
         train_loss=loss,
     )
     if score.samples:
-        write("evaluation", **where, models_sent=models_sent, **evaluation_fields(score))
+        figures = evaluation_fields(score)
+        training = training_fields(learner, copy, figures) if visitor.is_simulated else {}
+        write("evaluation", **where, models_sent=models_sent, **figures, **training)
     if trainer.path and not journey.among(visitor.number + 1).visits[visitor.number]:
         write("path", **path_fields(trainer.path))
     return trained

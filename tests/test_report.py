@@ -153,7 +153,8 @@ def test_the_tables_hold_the_runs_figures_and_names_stay_text(reported):
     page = (reported / "to/my #1.html").read_text()
     assert escape(ODD_NAME) in page and not any(tag in page for tag in ("<script", "<b>", "<i>"))
     svg = base64.b64decode(page.split("base64,")[1].split('"')[0]).decode()
-    for label in (escape(ODD_NAME), "Train loss", "Test accuracy", "Bytes sent", "Seconds"):
+    figures = ("Train loss", "Test loss", "Train accuracy, %", "Test accuracy, %")
+    for label in (escape(ODD_NAME), *figures, "Bytes sent", "Seconds"):
         assert f"<!-- {label}" in svg
 
 

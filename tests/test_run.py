@@ -11,8 +11,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+from safetensors.torch import load_file
 
 from benchmarks.fleet import RWPEER
+from tests import tiny_task
 from tests.helpers import contents, records_of, result_of, rwpeer, wait_for
 
 SAME_IN_BOTH = [
@@ -90,6 +92,18 @@ def test_with_no_argument_four_peers_learn_digits(tmp_path):
     (out / "model.safetensors").unlink()
     assert "`rwpeer export`" in rwpeer("run", "--out", out, status=2).stderr
     assert len(contents(out)) == len(before) - 1
+
+
+@pytest.mark.parametrize("algorithm", ["localized-sam-tuned", "fedavg"])
+def test_a_simulation_scores_the_model_on_all_peers_training_data(tmp_path, task, algorithm):
+    task.write_text(task.read_text().replace("samples(100,", "samples(301,"))  # so all 240 count
+    how = ["--algorithm", algorithm, "--partition", "dirichlet:0.5", "--precision", "float32"]
+    rwpeer("simulate", "--task", task, *how, "--updates", 200, "--out", out := tmp_path / "r")
+    net, (inputs, labels) = tiny_task.model().eval(), tiny_task.train_data(None).tensors
+    net.load_state_dict(load_file(out / "model.safetensors"))
+    scores = [record["train_accuracy"] for record in records_of(out, "evaluation")]
+    assert len(scores) > 5 and scores[0] < scores[-1]
+    assert scores[-1] == pytest.approx((net(inputs).argmax(1) == labels).double().mean().item())
 
 
 @pytest.mark.parametrize(

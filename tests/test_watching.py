@@ -115,6 +115,7 @@ def test_simulate_writes_curves_for_tensorboard(tmp_path, task):
     rwpeer("simulate", "--task", task, "--updates", 48, "--tensorboard", "--out", tmp_path / "r")
     step, accuracy = scalars(tmp_path / "r/tensorboard", "test/accuracy")[-1]
     assert (step, accuracy) == (48, pytest.approx(result_of(tmp_path / "r")["test_accuracy"]))
+    assert scalars(tmp_path / "r/tensorboard", "train/accuracy")[-1][0] == 48
 
 
 def test_a_visit_done_again_does_not_cut_the_curve(tmp_path):

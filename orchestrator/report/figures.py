@@ -18,7 +18,7 @@ from matplotlib.lines import Line2D
 from orchestrator.plot import draw_graph
 from orchestrator.report.curves import AXES, curves_of
 from orchestrator.report.series import Series
-from orchestrator.report.tables import keys_of_tests, title_of
+from orchestrator.report.tables import PERCENTAGES, keys_of_tests, title_of
 from orchestrator.topology import build_graph
 from peer.protocol.graph import Graph
 from peer.settings import Settings
@@ -40,14 +40,19 @@ def styles(labels: Sequence[str]) -> dict[str, Style]:
 
 
 def curves_figure(lines: Mapping[str, Series], looks: Mapping[str, Style]) -> Figure:
-    keys = ["train_loss", *sorted(keys_of_tests([*lines.values()]), key="test_loss".__ne__)]
+    tests = sorted(keys_of_tests([*lines.values()]), key="test_loss".__ne__)
+    wanted = ["train_loss", *tests[:1], "train_accuracy", *tests[1:]]
+    curves = {label: curves_of(series, wanted) for label, series in lines.items()}
+    keys = [
+        key for key in wanted if key == wanted[0] or any(key in each for each in curves.values())
+    ]
     across = max(1, _LEGEND_CHARS // (max(map(len, lines)) + 10))
     height_inches = 2.5 * len(keys) + 0.2 * math.ceil(len(lines) / across) + 0.3
     figure = Figure(figsize=(_WIDTH_INCHES, height_inches), layout="constrained")
     rows = figure.subplots(len(keys), len(AXES), sharex="col", sharey="row", squeeze=False)
-    for label, series in lines.items():
-        for key, curve in curves_of(series, keys).items():
-            y = curve.y * (100 if key == "test_accuracy" else 1)
+    for label, by_key in curves.items():
+        for key, curve in by_key.items():
+            y = curve.y * (100 if key in PERCENTAGES else 1)
             for axes, x in zip(rows[keys.index(key)], curve.x.values(), strict=True):
                 _plot(axes, x[x > 0], y[:, x > 0], looks[label])
     for key, row in zip(keys, rows, strict=True):

@@ -83,6 +83,7 @@ def _bytes(value: float) -> str:
 _SPREADS = "Means over the seeds, with the least and the greatest."
 _MAX_NAME_CHARS = 80
 _ROUNDS = "rounds_to_target"
+PERCENTAGES = ("train_accuracy", "test_accuracy")
 COSTS: dict[str, Show] = {
     _ROUNDS: _count,
     "updates": _count,
@@ -100,7 +101,7 @@ def keys_of_tests(series: Sequence[Series]) -> list[str]:
 
 
 def title_of(key: str) -> str:
-    return key.replace("_", " ").capitalize() + ", %" * (key == "test_accuracy")
+    return key.replace("_", " ").capitalize() + ", %" * (key in PERCENTAGES)
 
 
 def _figure(series: Series, key: str) -> Cell:

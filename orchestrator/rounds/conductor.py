@@ -19,7 +19,7 @@ from peer.errors import RunError
 from peer.learning.learner import VisitError
 from peer.protocol.events import Store
 from peer.protocol.values import Copy, Journey, Stamp
-from peer.records import evaluation_fields, is_test_due, path_fields
+from peer.records import evaluation_fields, is_test_due, path_fields, training_fields
 from peer.settings import Settings
 
 METHODS: dict[str, Method] = {
@@ -109,7 +109,9 @@ class _Conductor:
             settings.target_accuracy and is_last
         ):
             if (score := self._learner.score(copy, exact=False)).samples:
-                write("evaluation", **where, **(figures := evaluation_fields(score)))
+                figures = evaluation_fields(score)
+                training = training_fields(self._learner, copy, figures)
+                write("evaluation", **where, **figures, **training)
             self._trainer.load(copy.weights, cohort.path, training=True)
         self._experiment.catch_up()
         return figures.get("test_accuracy")

@@ -38,4 +38,5 @@ class Curves:
 def _scalars(record: Record) -> dict[str, float | None]:
     if record["kind"] == "visit":
         return {"train/loss": record["train_loss"], "sent/megabytes": record["bytes_sent"] / 1e6}
-    return {f"test/{key[5:]}": value for key, value in record.items() if key.startswith("test_")}
+    figures = (key for key in record if key.startswith(("test_", "train_")))
+    return {key.replace("_", "/", 1): record[key] for key in figures}

@@ -102,6 +102,14 @@ class Learner:
             trainer = self._fitting_trainer(copy.schema)
             return Score.of(len(samples), trainer.test(samples, copy.weights, progress, exact))
 
+    def training_accuracy(self, copy: Copy) -> float | None:
+        """Over all peers' data, so not for a daemon. None where the task's code gives none."""
+        with suppress(VisitError), self.blamed(""):
+            trainer, samples = self._fitting_trainer(copy.schema), self.data.scored_training
+            means = trainer.test(samples, copy.weights, lambda: None, exact=False)
+            return dict(Score.of(len(samples), means).means).get("accuracy")
+        return None
+
     def try_testing(self, schema: bytes = b"", peer: int | None = None) -> None:
         """Finds a mistake in the task's test code before the training, not after it."""
         if self.task.has_test_data and not len(self.data.test):

@@ -18,6 +18,7 @@ from peer.tasks.task import Task
 
 _DEFAULT_HOLDOUT, _LEAST_SAMPLES_TO_HOLD_OUT = 0.1, 10
 _MAX_DEFAULT_WORKERS = 4
+_MAX_SCORED_TRAINING_SAMPLES = 1000
 _MAX_COPIED_BYTES = 2**30  # more is likely to be mapped from a file
 
 
@@ -56,6 +57,13 @@ class LocalData:
     def pooled(self) -> Samples:
         """All that any peer trains on."""
         return self._samples(self._loader, self._all_trained)
+
+    @cached_property
+    def scored_training(self) -> Samples:
+        """A fixed draw from `pooled`, which costs no more to score than `test`."""
+        shuffled = np.random.default_rng([self._settings.seed, 2]).permutation(self._all_trained)
+        drawn = shuffled[: min(_MAX_SCORED_TRAINING_SAMPLES, len(self.test))]
+        return self._samples(self._loader, np.sort(drawn))
 
     def testing(self, peer: int | None) -> Samples:
         """What that peer tests the final model on; without a peer, `test`."""
